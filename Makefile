@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow test-device lint
+
+demo: .venv/installed
+	$(BIN)/torchrun --standalone --nproc-per-node 2 train.py recipe=tiny device=cpu run.dir=outputs/demo
+	$(BIN)/myelin generate outputs/demo --prompt 'def '
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses 2
+
+test-slow: .venv/installed-all
+	$(BIN)/pytest --numprocesses 2 -m slow
+
+lint: .venv/installed-all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+.venv/installed: pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv/installed-all: .venv/installed
+	$(INSTALL) --editable '.[test,lint,titan]'
+	touch $@

@@ -1,0 +1,1 @@
+"""What every package needs: user errors, declared settings and safe file writes."""

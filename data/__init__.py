@@ -1,0 +1,1 @@
+"""From sources of text to the batch of step k. Free of torch."""

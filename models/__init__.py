@@ -1,0 +1,1 @@
+"""Single-device models. Layers declare their sharding as data, for `parallel` to apply."""

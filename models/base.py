@@ -1,0 +1,80 @@
+"""What the trainer asks of a model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Normal:
+    """How a parameter starts. With no spread it is a constant."""
+
+    mean: float = 0.0
+    std: float = 0.0
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Elements that one token keeps alive for the backward pass, in each block."""
+
+    block_input: int  # all that is left under full recomputation
+    recomputable: int  # dropped by selective recomputation
+    other: int
+    gathered: int = 0  # the part of `other` that tensor parallelism does not split
+
+
+class Model(nn.Module):
+    """`forward` takes a batch's arrays by name and returns the loss, summed over its targets.
+
+    Any module in the tree may declare, as class attributes:
+
+    - `tp_plan`: how tensor parallelism splits each child; see `parallel/tensor.py`.
+    - `recomputable`: the children that selective recomputation runs again.
+    """
+
+    description: str
+    vocab_size: int | None = None  # None for a model that does not read tokens
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated parts. Each is sharded, recomputed and compiled as a unit."""
+        raise NotImplementedError
+
+    def ends(self) -> Sequence[nn.Module]:
+        """Other large parts whose weights are needed only while they run."""
+        return []
+
+    def compiled_parts(self) -> Sequence[nn.Module]:
+        return self.blocks()
+
+    def split_sizes(self) -> dict[str, int]:
+        """The sizes that tensor parallelism must divide, by name. Empty if it is not supported."""
+        return {}
+
+    def initial(self, name: str) -> Normal:
+        raise NotImplementedError
+
+    def flops_per_token(self) -> float:
+        """Forward and backward, without recomputation."""
+        return 6.0 * self.parameter_count()
+
+    def activations(self) -> Activations:
+        return Activations(0, 0, 0)
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules built inside hold no weights, while their buffers (RoPE tables) keep their values."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # tied to one that has already moved
+            return parameter
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield

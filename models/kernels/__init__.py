@@ -1,0 +1,1 @@
+"""The operations that differ by device, each behind one signature."""

@@ -1,0 +1,89 @@
+"""The parts of a decoder block. Hidden states are [tokens, width], sequences laid end to end.
+
+Head counts are inferred from the weights, so a layer runs unchanged on a slice of them.
+"""
+
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from .kernels.choice import Kernels
+from .linear import project
+from .rope import rotate
+from .shape import Shape
+
+
+class Attend(nn.Module):
+    """The only place where tokens meet. Takes and returns [tokens, heads, head_dim]."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernel = kernels.attention
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        starts: Tensor | None,
+    ) -> Tensor:
+        query, key, value = (x.unflatten(0, (-1, cos.shape[0])) for x in (query, key, value))
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        mixed = self.kernel(*(x.transpose(1, 2) for x in (query, key, value)), starts)
+        return mixed.transpose(1, 2).flatten(0, 1)
+
+
+class Attention(nn.Module):
+    tp_plan = {"q_proj": "column", "k_proj": "column", "v_proj": "column", "o_proj": "row"}
+
+    def __init__(self, shape: Shape, kernels: Kernels) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        query_width, key_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        self.q_proj = nn.Linear(shape.width, query_width, shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.width, key_width, shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.width, key_width, shape.qkv_bias)
+        self.o_proj = nn.Linear(query_width, shape.width, shape.output_bias)
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+            for _ in range(2)
+        )
+        self.attend = Attend(kernels)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
+        query, key, value = (
+            projected.unflatten(1, (-1, self.head_dim))
+            for projected in project(x, self.q_proj, self.k_proj, self.v_proj)
+        )
+        mixed = self.attend(self.q_norm(query), self.k_norm(key), value, cos, sin, starts)
+        return self.o_proj(mixed.flatten(1))
+
+
+class SwiGLU(nn.Module):
+    tp_plan = {"gate_proj": "column", "up_proj": "column", "down_proj": "row"}
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
+        self.up_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
+        self.down_proj = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(silu(gate) * up)
+
+
+class Block(nn.Module):
+    recomputable = ("mlp",)  # most of a block's activations, and none of attention's work
+
+    def __init__(self, shape: Shape, kernels: Kernels) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.self_attn = Attention(shape, kernels)
+        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.mlp = SwiGLU(shape)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, starts)
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,0 +1,1 @@
+"""Spreads a single-device model over a mesh of ranks."""

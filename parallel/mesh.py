@@ -1,0 +1,61 @@
+"""One `DeviceMesh` for the whole job, and this rank's place in it."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from .collectives import Group
+from .layout import Layout
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class Mesh:
+    """Axes `pp`, `replicate`, `fsdp` and `tp`. `fsdp` can also be seen as `shard` x `cp`.
+
+    A single process has no process group and no `DeviceMesh`.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self.sizes = layout.degrees | {"fsdp": layout.fsdp_ranks}
+        self.world = Group()
+        self.group = cache(self._group)
+        if layout.ranks == 1:
+            return
+        from torch.distributed.device_mesh import init_device_mesh
+
+        axes = ("pp", "replicate", "fsdp", "tp")
+        shape = tuple(self.sizes[axis] for axis in axes)
+        self._views = [init_device_mesh(device.type, shape, mesh_dim_names=axes)]
+        if layout.cp > 1:
+            self._views.append(self._split_fsdp("shard", "cp"))
+        world: dist.ProcessGroup = dist.group.WORLD  # pyright: ignore[reportAssignmentType]
+        self.world = Group(world.group_name, layout.ranks, dist.get_rank())
+
+    def __getitem__(self, axes: str | tuple[str, ...]) -> "DeviceMesh":
+        wanted = {axes} if isinstance(axes, str) else set(axes)
+        return next(view for view in self._views if wanted <= set(view.mesh_dim_names or ()))[axes]
+
+    def _split_fsdp(self, *axes: str) -> "DeviceMesh":
+        return self._views[0]._unflatten("fsdp", tuple(self.sizes[axis] for axis in axes), axes)
+
+    def _group(self, axis: str) -> Group:
+        if self.sizes[axis] == 1:
+            return Group()
+        mesh = self[axis]
+        return Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of each batch this rank reads."""
+        shard_rank = self.group("fsdp").rank // self.layout.cp
+        return self.group("replicate").rank * self.layout.shard + shard_rank
+
+    @property
+    def leads_its_share(self) -> bool:
+        """True on one of the ranks that read the same share."""
+        return not any(self.group(axis).rank for axis in ("pp", "cp", "tp"))

@@ -1,0 +1,90 @@
+"""Tensor parallelism with sequence parallelism, from the `tp_plan` that layers declare.
+
+A plan maps a child's name to one of:
+
+- `column`, `row`: a linear layer split by outputs or by inputs. Their parent sees all tokens and
+  returns a partial sum; between such parents, each rank holds a slice of the tokens.
+- `embedding`, `head`: split by vocabulary, unevenly if need be.
+
+Weights are DTensors, but layers compute on their local parts, which avoids DTensor's cost per op.
+A weight that is not split gets a partial gradient, to be summed over the group once a step.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.functional import embedding
+
+from ..models.loss import Head
+from .collectives import Group
+from .shards import chunk_bounds
+from .working import derive_working_weight
+
+
+def apply_tensor_parallel(model: nn.Module, mesh: DeviceMesh, group: Group) -> None:
+    for parent in list(model.modules()):
+        plan: dict[str, str] = getattr(parent, "tp_plan", {})
+        for path, style in plan.items():
+            _STYLES[style](parent.get_submodule(path), mesh, group)
+        if "column" in plan.values():
+            parent.forward = partial(_on_all_tokens, parent.forward, group)
+
+
+def split_parameter(module: nn.Module, name: str, dim: int, mesh: DeviceMesh) -> None:
+    whole = module._parameters.get(name)
+    if whole is None:
+        return
+    start, length = chunk_bounds(whole.shape[dim], mesh.size(), mesh.get_local_rank())
+    local = whole.detach().narrow(dim, start, length).contiguous()
+    split = DTensor.from_local(local, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
+    module._parameters[name] = nn.Parameter(split, whole.requires_grad)
+    derive_working_weight(module, name, _to_local)
+
+
+def _to_local(weight: Any) -> Tensor:
+    return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
+def _on_all_tokens(forward: Callable[..., Tensor], group: Group, x: Tensor, *rest: Any) -> Tensor:
+    return group.scatter_sum(forward(group.gather(x), *rest))
+
+
+def _column(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
+    split_parameter(layer, "weight", 0, mesh)
+    split_parameter(layer, "bias", 0, mesh)
+
+
+def _row(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
+    split_parameter(layer, "weight", 1, mesh)
+    if layer._parameters.get("bias") is not None:  # every rank adds it to its partial sum
+        derive_working_weight(layer, "bias", partial(torch.div, other=group.size))
+
+
+def _embedding(table: Any, mesh: DeviceMesh, group: Group) -> None:
+    first, count = chunk_bounds(table.num_embeddings, group.size, group.rank)
+    split_parameter(table, "weight", 0, mesh)
+
+    def look_up(ids: Tensor) -> Tensor:
+        own = ids - first
+        rows = embedding(own.clamp(0, count - 1), table.weight)
+        return group.scatter_sum(rows * ((own >= 0) & (own < count))[:, None])
+
+    table.forward = look_up
+
+
+def _head(head: Any, mesh: DeviceMesh, group: Group) -> None:
+    assert isinstance(head, Head)
+    split_parameter(head, "weight", 0, mesh)
+    head.chunk_loss.first_id = chunk_bounds(head.vocab_size, group.size, group.rank)[0]
+    head.chunk_loss.merge = lambda own: group.gather(own[None]).logsumexp(0)
+    head.logits_per_chunk *= group.size
+    forward = head.forward
+    head.forward = lambda hidden, *rest: forward(group.gather(hidden), *rest)  # pyright: ignore
+
+
+_STYLES = {"column": _column, "row": _row, "embedding": _embedding, "head": _head}

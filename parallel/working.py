@@ -1,0 +1,45 @@
+"""Lets a layer read `self.weight` and get the plain tensor that it should compute with.
+
+Parameters stay what optimizers and checkpoints need: fp32 DTensors under their own names.
+(`torch.nn.utils.parametrize` would rename them.)
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def derive_working_weight(module: nn.Module, name: str, step: Callable[[Tensor], Tensor]) -> None:
+    """Reading the parameter now applies `step`, before the steps that were added earlier."""
+    steps = module.__dict__.setdefault("_working_steps", {})
+    if name not in steps:
+        module.__class__ = _with_property(type(module), name)
+    steps[name] = (step, *steps.get(name, ()))
+
+
+@cache  # one class for all like modules, or each block would compile anew
+def _with_property(base: type, name: str) -> type:
+    def read(module: Any) -> Tensor:
+        weight = module._parameters[name]
+        if module.__dict__.get("_held_by_fsdp") and _is_at_rest(weight):
+            return weight  # FSDP2 itself is asking
+        for step in module._working_steps[name]:
+            weight = step(weight)
+        return weight
+
+    return type(base.__name__, (base,), {name: property(read)})
+
+
+def _is_at_rest(weight: Any) -> bool:
+    return hasattr(weight, "device_mesh") and "fsdp" in weight.device_mesh.mesh_dim_names
+
+
+def own_parameters(model: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    """Every parameter, with the module that holds it and its name there."""
+    return [
+        (module, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    ]

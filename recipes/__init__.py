@@ -1,0 +1,1 @@
+"""Hydra configs. Hydra finds them through this package."""

@@ -1,0 +1,4 @@
+synthetic: true
+path: null
+eval_path: null
+tokenizer: null

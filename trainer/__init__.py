@@ -1,0 +1,1 @@
+"""Configuration, building the parts of a run, and the training loop."""

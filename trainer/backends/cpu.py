@@ -1,0 +1,54 @@
+"""Any machine's CPU: for debugging a recipe and for tests."""
+
+import ctypes
+import platform
+import resource
+import sys
+
+import psutil
+import torch
+
+from ...models.kernels.choice import Kernels
+from ..world import World
+from .base import GIB, Backend
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+class Cpu(Backend):
+    name = "cpu"
+    process_group = "gloo"
+    compiles_by_default = False
+    default_precision = "fp32"
+    kernels = Kernels(logits_per_chunk=2**23)
+    micro_batch_tokens = 2048
+
+    def device_count(self) -> int:
+        return 1
+
+    def memory_bytes(self, world: World) -> int:
+        # Whole GiB, so that like nodes choose alike.
+        return psutil.virtual_memory().total // GIB * GIB // world.local_size
+
+    def check_world(self, world: World) -> None:
+        pass
+
+    def start(self, world: World) -> torch.device:
+        if platform.libc_ver()[0] == "glibc":
+            # Keep freed memory: faulting large tensors in again can take a third of a step.
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        self.join(world)
+        return torch.device("cpu")
+
+    def describe(self) -> str:
+        threads = torch.get_num_threads()
+        return f"CPU, {threads} thread{'s' * (threads > 1)}"
+
+    def synchronize(self) -> None:
+        pass
+
+    def peak_memory_bytes(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,20 @@
+"""The `checkpoint` and `run` sections."""
+
+from dataclasses import dataclass
+
+from ...common.settings import setting
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = setting(
+        None, "Steps between saves; 0 is never. 500, or never on synthetic data.", minimum=0
+    )
+    keep: int = setting(3, "How many of the newest checkpoints to keep.", minimum=1)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(
+        None, "The run folder. `outputs/<recipe>-<hash of the experiment>`.", as_typed=True
+    )

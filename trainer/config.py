@@ -1,0 +1,110 @@
+"""The typed schema of every setting. Sections that belong to a package are declared there."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..common.settings import setting, walk
+from ..data.config import DataConfig
+from ..models.config import ModelConfig
+from ..parallel.config import ParallelConfig
+from .checkpoint.config import CheckpointConfig, RunConfig
+from .cluster_config import ClusterConfig
+from .optim.config import OptimizerConfig, ScheduleConfig
+
+
+@dataclass
+class TrainConfig:
+    steps: int = setting(1000, "Optimizer steps in the run.", minimum=1, defines_run=True)
+    epochs: float | None = setting(
+        None, "Passes over the data, in place of `steps`.", minimum=1e-6, defines_run=True
+    )
+    global_batch: int = setting(
+        16, "Sequences in a step, over all ranks.", minimum=1, defines_run=True
+    )
+    micro_batch: int | None = setting(
+        None, "Sequences that a rank runs at once. Chosen to fit memory.", minimum=1
+    )
+    stop_at: int | None = setting(
+        None, "Save and stop after this step, leaving the schedule as it is.", minimum=1
+    )
+    recompute: str = setting(
+        "auto",
+        "What the backward pass computes again: `selective` is each block's feed-forward layer. "
+        "`auto` is the least that fits.",
+        choices=("auto", "none", "selective", "full"),
+    )
+
+
+@dataclass
+class LogConfig:
+    every: int = setting(10, "Steps between log lines; 0 logs only the last.", minimum=0)
+    untimed_steps: int = setting(
+        2, "Warm-up steps that the closing speed figure leaves out.", minimum=0
+    )
+
+
+@dataclass
+class EvalConfig:
+    every: int = setting(500, "Steps between evaluations; 0 is never.", minimum=0)
+
+
+@dataclass
+class Config:
+    recipe: str = setting("tiny", "The recipe that the other settings start from.", as_typed=True)
+    seed: int = setting(0, "Decides initial weights and sample order.", minimum=0, defines_run=True)
+    device: str = setting(
+        "auto",
+        "`auto` is the node's accelerator, if it has one.",
+        choices=("auto", "cpu", "cuda", "neuron"),
+    )
+    compile: bool | str = setting(
+        "auto", "`auto` compiles on accelerators.", choices=("auto", True, False)
+    )
+    precision: str = setting(
+        "auto",
+        "`auto` is fp32 on CPU, elsewhere bf16. Weights, accumulation and reduction stay fp32.",
+        choices=("auto", "fp32", "bf16"),
+    )
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+
+    def complete(self) -> None:
+        """Checks every value, and fills in those that follow from others."""
+        for key, declared, value in walk(self):
+            declared.check(key, value)
+        if self.model.pretrained:
+            self.model.config = None
+            if not self.data.synthetic:
+                self.data.tokenizer = self.data.tokenizer or self.model.pretrained
+        self.model.check()
+        self.data.check()
+        if self.checkpoint.every is None:
+            self.checkpoint.every = 0 if self.data.synthetic else 500
+        if self.run.dir is None:
+            digest = hashlib.sha256(json.dumps(self.experiment(), sort_keys=True).encode())
+            self.run.dir = f"outputs/{Path(self.recipe).name}-{digest.hexdigest()[:8]}"
+
+    def experiment(self) -> dict[str, Any]:
+        """The settings that define the run. Defaults are left out, so new keys change no hash."""
+        return {
+            key: value
+            for key, declared, value in walk(self)
+            if declared.defines_run and value != declared.default
+        }
+
+    @property
+    def run_dir(self) -> Path:
+        assert self.run.dir
+        return Path(self.run.dir).expanduser()

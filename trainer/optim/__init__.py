@@ -1,0 +1,1 @@
+"""Optimizers over local shards, and the learning-rate schedule."""

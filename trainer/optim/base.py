@@ -1,0 +1,54 @@
+"""What every optimizer shares.
+
+These call torch's fused kernels on local shards. `torch.optim` would dispatch through DTensor,
+has no way to skip a step on Neuron, and imports the compiler, which doubles start-up time.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ...parallel.sharded import ShardedModel
+from ...parallel.shards import Shard
+from .config import OptimizerConfig
+
+
+class Optimizer:
+    moments = 0  # fp32 tensors kept per weight, for estimating memory
+
+    def __init__(self, config: OptimizerConfig, model: ShardedModel, gates_on_device: bool) -> None:
+        self.config, self.weights = config, model.trainable
+        self.gates_on_device = gates_on_device
+        self.updates = torch.zeros((), device=model.mesh.device)
+        self.state: dict[str, Shard] = {
+            "updates": Shard.whole(self.updates, model.mesh.layout.ranks)
+        }
+        held = {name: shard for name, shard in self.weights.items() if shard.local.numel()}
+        groups = [
+            (config.weight_decay, [name for name, w in held.items() if len(w.shape) > 1]),
+            (0.0, [name for name, w in held.items() if len(w.shape) <= 1]),
+        ]
+        self.decay_groups = [(decay, names) for decay, names in groups if names]
+
+    def step(
+        self, gradients: Mapping[str, Tensor], lr: float, divisor: Tensor, skip: Tensor
+    ) -> None:
+        """Applies `gradients / divisor`, or changes nothing at all if `skip` is 1."""
+        if self.gates_on_device:
+            self.updates += 1 - skip
+            self._update(gradients, lr, {"grad_scale": divisor, "found_inf": skip})
+        elif not skip.item():
+            self.updates += 1
+            torch._foreach_div_([grad for grad in gradients.values() if grad.numel()], divisor)
+            self._update(gradients, lr, {})
+
+    def _update(self, gradients: Mapping[str, Tensor], lr: float, gate: dict[str, Tensor]) -> None:
+        """`gate` holds the fused kernels' arguments for dividing and skipping, if still to do."""
+        raise NotImplementedError
+
+    def _add_moment(self, kind: str, name: str) -> Tensor:
+        weight = self.weights[name]
+        moment = torch.zeros_like(weight.local)
+        self.state[f"{kind}.{name}"] = weight.holding(moment)
+        return moment

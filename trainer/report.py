@@ -1,0 +1,95 @@
+"""What a run says about itself: at the start, at each logged step, and at the end."""
+
+import shlex
+from collections.abc import Callable
+
+from ..data.samples import Data
+from . import console
+from .backends.base import GIB, Backend
+from .compose import to_yaml
+from .config import Config
+from .meter import Meter
+from .records import Metrics, Records
+from .setup import Setup
+from .world import World
+
+
+class Report:
+    def __init__(self, config: Config, setup: Setup, backend: Backend, world: World) -> None:
+        """Call before the model is split, while it can still count its whole self."""
+        self.config, self.setup, self.backend, self.world = config, setup, backend, world
+        self.parameters = setup.model.parameter_count()
+        self.flops_per_token = setup.model.flops_per_token()
+        self.tokens_per_step = config.train.global_batch * setup.tokens_per_sample
+        self.meter = Meter(backend.synchronize, config.log.untimed_steps)
+        self.records: Records | None = None
+        self.probes: list[Callable[[], Metrics]] = []  # each adds metrics to a logged step
+
+    def begin(self, data: Data, step: int) -> None:
+        config, setup, train = self.config, self.setup, self.config.train
+        if self.world.is_main:
+            self.records = Records(config.run_dir, step, to_yaml(config))
+        samples = train.steps * train.global_batch
+        epochs = f"; {samples / data.epoch_size:.3g} epochs" if data.epoch_size else ""
+        slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks
+        padding = f", padded to {slots}" if slots > train.global_batch else ""
+        console.show_table(
+            {
+                "recipe": config.recipe,
+                "model": f"{setup.model.description}; {console.count(self.parameters)} parameters",
+                "data": data.description + epochs,
+                "device": f"{self.world.size} x {self.backend.describe()}; {setup.precision}, "
+                + ("compiled" if setup.execution.compile else "eager"),
+                "layout": f"{setup.layout}; recompute {setup.execution.recompute}",
+                "batch": f"{self.tokens_per_step:,} tokens a step: {train.global_batch:,} x "
+                f"{setup.tokens_per_sample:,}{padding}; {setup.accumulation} x "
+                f"{setup.micro_batch} a rank",
+                "training": f"{train.steps:,} steps of {config.optimizer.name}, lr "
+                f"{config.optimizer.lr:g}, {config.schedule.name}"
+                + (f"; resuming after step {step:,}" if step else ""),
+                "folder": str(config.run_dir),
+            }
+        )
+
+    def log(self, step: int, loss: float, grad_norm: float, lr: float, extra: Metrics) -> None:
+        steps_per_s = self.meter.take_recent().steps_per_s
+        metrics = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
+        metrics |= self._speed(steps_per_s)
+        metrics["memory_gib"] = max(self.world.gather(self.backend.peak_memory_bytes())) / GIB
+        for probe in self.probes:
+            metrics |= probe()
+        metrics |= extra
+        console.show_metrics(metrics, self.config.train.steps)
+        if self.records:
+            self.records.write(metrics)
+
+    def end(self, step: int, reason: str = "") -> None:
+        rows, meter = {}, self.meter
+        history = self.records.history if self.records else []
+        evaluated = [(row["eval_loss"], row["step"]) for row in history if row.get("eval_loss")]
+        if evaluated:
+            rows["best held-out loss"] = "{:.4f}, at step {:,}".format(*min(evaluated))
+        spent = {"training": meter.steady.seconds, "warm-up": meter.warmup.seconds} | meter.pauses
+        rows["time"] = ", ".join(f"{name} {console.duration(s)}" for name, s in spent.items())
+        rows["curves"] = f"tensorboard --logdir {shlex.quote(str(self.config.run_dir))}"
+        console.show_table(rows)
+
+        span = meter.steady if meter.steady.steps else meter.warmup
+        speed = self._speed(span.steps_per_s)
+        ending = "Finished" if step == self.config.train.steps else f"Stopped ({reason})"
+        mfu = f", MFU {speed['mfu']:.1%}" if speed["mfu"] is not None else ""
+        console.log.info(
+            f"{ending} at step {step:,}. Over {span.steps:,} timed steps: "
+            f"{speed['tokens_per_s']:,.0f} tokens/s{mfu}, "
+            f"{console.rate(span.steps_per_s)} train-steps/s"
+        )
+
+    def close(self) -> None:
+        if self.records:
+            self.records.close()
+
+    def _speed(self, steps_per_s: float) -> Metrics:
+        tokens_per_s = steps_per_s * self.tokens_per_step
+        peak = self.backend.peak_flops()
+        mfu = tokens_per_s * self.flops_per_token / (peak * self.world.size) if peak else None
+        return {"steps_per_s": steps_per_s, "tokens_per_s": tokens_per_s, "mfu": mfu}

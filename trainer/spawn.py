@@ -1,0 +1,81 @@
+"""Starts fresh trainer processes: the ranks of a node, or the points of a sweep."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from .compose import to_yaml
+from .config import Config
+from .exits import ERROR_FILE, reported_mistake
+from .world import World
+
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def rank_environments(node: World, count: int) -> list[dict[str, str]]:
+    """Turns this lone rank into `count`. Under torchrun they meet at its address, on any node."""
+    shared = {"WORLD_SIZE": node.size * count, "LOCAL_WORLD_SIZE": count}
+    if "OMP_NUM_THREADS" not in os.environ:
+        shared["OMP_NUM_THREADS"] = max(1, (os.cpu_count() or 1) // count)
+    if node.size == 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address, port = probe.getsockname()
+        shared |= {"MASTER_ADDR": address, "MASTER_PORT": port}
+        shared |= {"TORCHELASTIC_USE_AGENT_STORE": False}
+    ranks = [{"RANK": node.rank * count + i, "LOCAL_RANK": i} for i in range(count)]
+    return [{name: str(value) for name, value in (shared | rank).items()} for rank in ranks]
+
+
+def run_processes(config: Config, environments: Sequence[dict[str, str]]) -> tuple[int, bool]:
+    """Trains in one process per environment. Returns the exit code, and whether a signal came."""
+    with tempfile.TemporaryDirectory(prefix="myelin-") as folder:
+        config_file = Path(folder, "config.yaml")
+        config_file.write_text(to_yaml(config), encoding="utf-8")
+        command = [sys.executable, "-u", "-m", "myelin.trainer", "--config-file", config_file]
+        error_files = [Path(folder, str(i), "error.json") for i in range(len(environments))]
+        children = []
+        for environment, error_file in zip(environments, error_files, strict=True):
+            error_file.parent.mkdir()
+            environment = {**os.environ, **environment, ERROR_FILE: str(error_file)}
+            children.append(subprocess.Popen(command, env=environment))
+        outcome = _supervise(children)
+        for error_file in error_files:
+            if mistake := reported_mistake(error_file):
+                raise mistake
+        return outcome
+
+
+def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> tuple[int, bool]:
+    received = []
+
+    def forward(number: int, _frame: object) -> None:
+        received.append(number)
+        for child in children:
+            child.send_signal(number)
+
+    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        while True:
+            codes = [child.poll() for child in children]
+            for index, code in enumerate(codes):
+                if code and code < 0 and not received:
+                    name = signal.Signals(-code).name
+                    print(f"myelin: local rank {index} was killed by {name}", file=sys.stderr)
+                if code:
+                    return (128 - code if code < 0 else code), bool(received)
+            if None not in codes:
+                return 0, bool(received)
+            time.sleep(0.05)
+    finally:
+        for child in children:  # without one rank, the others could only hang
+            child.kill()
+            child.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
