@@ -10,7 +10,7 @@ from .config import ModelConfig
 from .decoder import Decoder
 from .kernels.choice import Kernels
 from .mlp import Mlp
-from .shape import read_shape
+from .shape import read_shape, refuse_unknown_fields
 
 
 def build_model(config: ModelConfig, seq_len: int, kernels: Kernels, vocab_size: int) -> Model:
@@ -24,6 +24,7 @@ def build_model(config: ModelConfig, seq_len: int, kernels: Kernels, vocab_size:
 
 def read_fields(config: ModelConfig) -> dict[str, Any]:
     if isinstance(config.config, dict):
+        refuse_unknown_fields(config.config)
         return config.config
     from huggingface_hub import hf_hub_download
 

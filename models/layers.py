@@ -3,8 +3,9 @@
 Head counts are inferred from the weights, so a layer runs unchanged on a slice of them.
 """
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import relu, silu
 
 from .kernels.choice import Kernels
 from .linear import project
@@ -15,9 +16,9 @@ from .shape import Shape
 class Attend(nn.Module):
     """The only place where tokens meet. Takes and returns [tokens, heads, head_dim]."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, window: int | None = None) -> None:
         super().__init__()
-        self.kernel = kernels.attention
+        self.kernel, self.window = kernels.attention, window
 
     def forward(
         self,
@@ -30,6 +31,11 @@ class Attend(nn.Module):
     ) -> Tensor:
         query, key, value = (x.unflatten(0, (-1, cos.shape[0])) for x in (query, key, value))
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        batch, length = query.shape[:2]
+        if self.window and self.window < length:
+            position = torch.arange(length, dtype=torch.int32, device=query.device)
+            first = (position - self.window + 1).clamp(min=0).expand(batch, length)
+            starts = first if starts is None else torch.maximum(starts, first)
         mixed = self.kernel(*(x.transpose(1, 2) for x in (query, key, value)), starts)
         return mixed.transpose(1, 2).flatten(0, 1)
 
@@ -49,7 +55,7 @@ class Attention(nn.Module):
             nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
             for _ in range(2)
         )
-        self.attend = Attend(kernels)
+        self.attend = Attend(kernels, shape.window)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
         query, key, value = (
@@ -74,6 +80,26 @@ class SwiGLU(nn.Module):
         return self.down_proj(silu(gate) * up)
 
 
+class ReluSquared(nn.Module):
+    tp_plan = {"up_proj": "column", "down_proj": "row"}
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
+        self.down_proj = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(relu(self.up_proj(x)).square())
+
+
+def _feed_forward(shape: Shape) -> nn.Module:
+    if shape.experts:
+        from .moe import Moe
+
+        return Moe(shape)
+    return {"silu": SwiGLU, "relu2": ReluSquared}[shape.activation](shape)
+
+
 class Block(nn.Module):
     recomputable = ("mlp",)  # most of a block's activations, and none of attention's work
 
@@ -82,7 +108,7 @@ class Block(nn.Module):
         self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.self_attn = Attention(shape, kernels)
         self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
-        self.mlp = SwiGLU(shape)
+        self.mlp = _feed_forward(shape)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, starts)
