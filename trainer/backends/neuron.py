@@ -8,18 +8,21 @@ import torch
 
 from ...common.errors import UserError
 from ...models.kernels.choice import Kernels
+from ...parallel.layout import Layout
 from ..world import World
 from .base import GIB, Backend
+from .topology import CHIPS_PER_NODE, paired_order, unlinked_group
 
 
 @dataclass(frozen=True)
 class Chip:
     memory_gib: int
     bf16_tflops: int
+    torus: bool  # otherwise a switch links every chip to every other
     physical_cores: int = 8
 
 
-CHIPS = {"trn2": Chip(96, 667), "trn3": Chip(144, 671)}
+CHIPS = {"trn2": Chip(96, 667, torus=True), "trn3": Chip(144, 671, torus=False)}
 _INSTALL = (
     "With Python 3.12+ and torch 2.13 or 2.14, run: pip install '.[neuron]' --extra-index-url "
     "https://pip.repos.neuron.amazonaws.com (or use the Neuron AMI, or device=cpu)."
@@ -34,15 +37,9 @@ class Neuron(Backend):
     micro_batch_tokens = 8192
     gates_on_device = False
 
-    def __init__(self) -> None:
-        _require_native_package()
-        if not self.module.is_available():
-            raise UserError(
-                "device=neuron, but no Neuron device is visible. Check the driver with neuron-ls, "
-                "or use device=cpu."
-            )
-        # Unlike the device's properties, this does not start the runtime.
-        self.target: str = import_module("torch_neuronx.utils").get_platform_target()
+    def __init__(self, target: str | None = None) -> None:
+        """This node's device. A named one ("trn2") needs no hardware or package until `start`."""
+        self.target = target or _installed_target()
         if self.target[:4] not in CHIPS:
             raise UserError(
                 f"This is a {self.target} device, and native PyTorch runs on Trn2 and Trn3 only. "
@@ -59,6 +56,44 @@ class Neuron(Backend):
         """One chip's ranks share a large model, as in AWS's recipes."""
         return 4 if parameters > 4e9 else 1
 
+    def rank_order(self, layout: Layout) -> list[int] | None:
+        """In rank order, TP across two chips would leave FSDP's groups on every other chip."""
+        per_chip = self.ranks_per_chip
+        whole_nodes = layout.ranks % (CHIPS_PER_NODE * per_chip) == 0
+        if self.chip.torus and whole_nodes and layout.tp == 2 * per_chip:
+            return paired_order(layout.ranks, per_chip)
+        return None
+
+    def check_layout(self, layout: Layout) -> None:
+        if layout.cp not in (1, 2, 4, 8, 16) and layout.cp % 32:
+            raise UserError(
+                f"parallel.cp={layout.cp} needs an all-to-all, which Trainium runs on 2, 4, 8, 16 "
+                "or a multiple of 32 ranks. Use one of those."
+            )
+        order = self.rank_order(layout) or range(layout.ranks)
+        if self.chip.torus and (found := unlinked_group(layout, order, self.ranks_per_chip)):
+            purpose, chips = found
+            raise UserError(
+                f"Trainium cannot form {layout}: one {purpose} group would be on chips "
+                f"{', '.join(map(str, chips))}, which are not linked to each other. Use "
+                "parallel.tp of 1 or 4, and make each other degree span one chip, a row of four "
+                "chips or whole nodes."
+            )
+
+    def layout_warning(self, layout: Layout) -> str | None:
+        """None for the shapes that AWS has checked or recommends."""
+        per_node = CHIPS_PER_NODE * self.ranks_per_chip
+        fills_nodes = layout.fsdp_ranks * layout.tp % per_node == 0
+        is_checked = layout.tp in (1, 4) or (layout.tp, layout.shard) == (8, 8)
+        if layout.ranks <= self.ranks_per_chip or (
+            is_checked and fills_nodes and layout.cp == layout.ep == 1
+        ):
+            return None
+        return (
+            f"AWS has published no check of {layout} on Trainium. If a collective fails with "
+            "no_hier no_mesh, use FSDP over whole nodes with parallel.tp of 1 or 4."
+        )
+
     def start(self, world: World) -> torch.device:
         # The process group must come first: it picks this rank's core, then starts the runtime.
         self.join(world)
@@ -70,6 +105,17 @@ class Neuron(Backend):
 
     def peak_flops(self) -> float | None:
         return self.chip.bf16_tflops * 1e12 / self.ranks_per_chip
+
+
+def _installed_target() -> str:
+    _require_native_package()
+    if not torch.get_device_module("neuron").is_available():
+        raise UserError(
+            "device=neuron, but no Neuron device is visible. Check the driver with neuron-ls, "
+            "or use device=cpu."
+        )
+    # Unlike the device's properties, this does not start the runtime.
+    return import_module("torch_neuronx.utils").get_platform_target()
 
 
 def _require_native_package() -> None:
