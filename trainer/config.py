@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..common.errors import UserError
 from ..common.settings import setting, walk
 from ..data.config import DataConfig
 from ..models.config import ModelConfig
@@ -30,12 +32,53 @@ class TrainConfig:
     stop_at: int | None = setting(
         None, "Save and stop after this step, leaving the schedule as it is.", minimum=1
     )
+    max_minutes: float | None = setting(
+        None, "Save and stop once the process has run this long.", minimum=0
+    )
+    skip: str | None = setting(
+        None,
+        "Steps to leave out, with their batches: `1200-1250,3000`. A run that has already "
+        "trained on one goes back to the last checkpoint before it.",
+        as_typed=True,
+    )
+    max_non_finite: int = setting(
+        5, "Non-finite steps in a row that end the run. Each is skipped.", minimum=1
+    )
     recompute: str = setting(
         "auto",
         "What the backward pass computes again: `selective` is each block's feed-forward layer. "
         "`auto` is the least that fits.",
         choices=("auto", "none", "selective", "full"),
     )
+
+    def skipped(self) -> list[range]:
+        ranges = []
+        for part in self.skip.split(",") if self.skip else []:
+            match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+            steps = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+            if not steps or 0 in steps:
+                raise UserError(
+                    f"train.skip={self.skip} is not valid. Give steps from 1 on, as FIRST-LAST "
+                    "with commas between: train.skip=1200-1250,3000."
+                )
+            ranges.append(steps)
+        return ranges
+
+    def check_skip(self) -> None:
+        """Call once `steps` is known."""
+        if any(steps.stop > self.steps for steps in self.skipped()):
+            raise UserError(
+                f"train.skip={self.skip} reaches the end of the run, step {self.steps:,}. "
+                "End it earlier, or raise train.steps."
+            )
+
+    def steps_after(self, done: int) -> list[range]:
+        """What is left to train, up to `stop_at`."""
+        runs, start, end = [], done + 1, min(self.stop_at or self.steps, self.steps) + 1
+        for gap in sorted(self.skipped(), key=lambda gap: gap.start):
+            runs.append(range(start, min(gap.start, end)))
+            start = max(start, gap.stop)
+        return [run for run in [*runs, range(start, end)] if run]
 
 
 @dataclass
@@ -90,6 +133,7 @@ class Config:
                 self.data.tokenizer = self.data.tokenizer or self.model.pretrained
         self.model.check()
         self.data.check()
+        self.train.skipped()
         if self.checkpoint.every is None:
             self.checkpoint.every = 0 if self.data.synthetic else 500
         if self.run.dir is None:

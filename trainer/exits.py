@@ -5,13 +5,15 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from ..common.errors import UserError
+from .status import record_early_mistake
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"  # <attempt>/<local rank>/error.json, set by the launcher
+MISTAKE = 2  # the exit code
 _PREFIX = "myelin: error: "
 
 
@@ -20,13 +22,17 @@ def reporting_mistakes() -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        record_early_mistake(error)
         if os.environ.get(ERROR_FILE):
             _hand_to_launcher(str(error), Path(os.environ[ERROR_FILE]))
         else:
             print(f"{_PREFIX}{error}", file=sys.stderr)
-        exit_now(2)
+        exit_now(MISTAKE)
     except KeyboardInterrupt:
         exit_now(130)
+    except Exception as error:  # a normal shutdown would wait for threads that wait for other ranks
+        sys.excepthook(type(error), error, error.__traceback__)
+        exit_now(1)
 
 
 def _hand_to_launcher(message: str, error_file: Path) -> None:
@@ -48,6 +54,7 @@ def reported_mistake(error_file: Path) -> UserError | None:
 
 def exit_now(code: int) -> NoReturn:
     """Skips the interpreter's shutdown, during which gloo's threads can abort the process."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that we write to
+            stream.flush()
     os._exit(code)

@@ -1,7 +1,7 @@
 """Builds the parts of a run, in the order that the devices need."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +10,19 @@ from ..data.samples import Data
 from ..parallel.mesh import Mesh
 from . import console
 from .backends.base import Backend
+from .checkpoint.resume import resume
 from .checkpoint.store import Checkpoints
 from .config import Config
 from .inputs import open_data, open_tokenizer, with_epochs_as_steps
 from .loader import Loader
 from .report import Report
-from .run_folder import Outcome, open_run_folder
+from .run_folder import check_run_folder, open_run_folder
 from .setup import decide
 from .starting_weights import set_starting_weights
+from .status import Status
 from .step import TrainStep
+from .stop import Signals, Stop
+from .watchdog import Watchdog
 from .world import World
 
 
@@ -32,7 +36,15 @@ class Job:
     step: TrainStep
     checkpoints: Checkpoints
     report: Report
-    outcome: Outcome  # its `step` is the last one done
+    status: Status
+    stop: Stop
+    watchdog: Watchdog
+
+    @contextmanager
+    def aside(self, purpose: str) -> Iterator[None]:
+        """For long work between steps: it is neither timed as training nor taken for a hang."""
+        with self.report.meter.paused(purpose), self.watchdog.patient():
+            yield
 
 
 @contextmanager
@@ -40,23 +52,47 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
     console.open_console(world.is_main)
     # Whatever can refuse the run comes before the ranks meet and the device starts.
     backend.check_world(world)
+    check_run_folder(config, length_is_known=not config.train.epochs)
     tokenizer = open_tokenizer(config.data)
     setup = decide(config, backend, world, tokenizer)
     data = open_data(config, setup.model, tokenizer)
     config = with_epochs_as_steps(config, data)
+    config.train.check_skip()
     report = Report(config, setup, backend, world)
 
     device = backend.start(world)
     torch.manual_seed(config.seed)
-    with open_run_folder(config, world) as outcome, closing(report):
+    with Signals() as signals, open_run_folder(config, world) as folder, ExitStack() as parts:
+        parts.enter_context(closing(report))
         if world.is_main:
             console.copy_console_to(config.run_dir / "logs/train.log")
         mesh = Mesh(setup.layout, device)
         step = TrainStep(setup, config.optimizer, backend, mesh)
-        checkpoints = Checkpoints(config.run_dir, config.checkpoint, world)
-        outcome.step = checkpoints.restore(step.state())
-        set_starting_weights(config.model, config.seed, step.model, resumed=outcome.step > 0)
+        done = resume(config, data.fingerprint, step.state(), backend, world)
+        folder.begin(done)
+        set_starting_weights(config.model, config.seed, step.model, resumed=done > 0)
         loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
-        report.begin(data, outcome.step)
-        yield Job(config, world, backend, data, loader, step, checkpoints, report, outcome)
+
+        checkpoints = Checkpoints(config, data.fingerprint, step.state, backend, world)
+        checkpoints.on_publish.append(lambda _: folder.record())
+        parts.enter_context(checkpoints.finishing())
+        if config.checkpoint.every and done < config.train.steps:
+            checkpoints.prepare()
+        stop = Stop(config.run_dir, config.train.max_minutes, signals, world)
+        watchdog = Watchdog(config.run_dir, config.run.hang_seconds, world, folder.record_failure)
+        parts.enter_context(watchdog.watching())
+        report.begin(data, done)
+        yield Job(
+            config,
+            world,
+            backend,
+            data,
+            loader,
+            step,
+            checkpoints,
+            report,
+            folder.status,
+            stop,
+            watchdog,
+        )
     world.gather(None)  # no rank leaves while another still needs its connections

@@ -1,43 +1,60 @@
 """The training loop."""
 
+from itertools import chain
+
 from .console import log, progress_bar
 from .job import Job
+from .non_finite import Results
 from .optim.schedule import lr_factor
+from .stop import TIME_LIMIT
+
+_STOP_AT = "train.stop_at"
 
 
 def train(job: Job) -> None:
-    config, outcome, meter = job.config, job.outcome, job.report.meter
+    config, status, meter = job.config, job.status, job.report.meter
     steps, batch = config.train.steps, config.train.global_batch
-    first, last = outcome.step + 1, min(config.train.stop_at or steps, steps)
-    outcome.state = "finished" if max(outcome.step, last) >= steps else "stopped"
-    if first > last:
-        log.info(f"Nothing to do: this run has already {outcome.state} at step {outcome.step:,}.")
+    if not (runs := config.train.steps_after(status.step)):
+        status.end(steps, _STOP_AT)
+        log.info(f"Nothing to do: this run has already {status.state} at step {status.step:,}.")
         return
 
-    numbers = range(first, last + 1)
-    shares = job.loader.shares(job.data.train, (range((k - 1) * batch, k * batch) for k in numbers))
+    batches = (range((k - 1) * batch, k * batch) for k in chain(*runs))
+    shares = job.loader.shares(job.data.train, batches)
+    results, last, stop = Results(config.train.max_non_finite), runs[-1][-1], ""
     meter.start()
-    with progress_bar(outcome.step, last, job.world.is_main) as advance:
-        for step, share in zip(numbers, shares, strict=True):
+    with progress_bar(status.step, last, job.world.is_main) as advance:
+        for step, share in zip(chain(*runs), shares, strict=True):
             lr = config.optimizer.lr * lr_factor(config.schedule, step, steps)
-            result = job.step(share, lr)
-            outcome.step = step
+            results.add(step, job.step(share, lr))
+            passed, status.step = range(status.step, step), step
             meter.count_step()
+            job.watchdog.beat()
             advance()
+            stop = job.stop.agree(save_failed=bool(job.checkpoints.error))
+            if step == last:
+                stop = _STOP_AT if config.train.stop_at else "the end"
 
-            is_last, extra = step == last, {}
-            if job.data.held_out and _is_due(step, config.eval.every, step in (1, steps)):
-                with meter.paused("evaluating"):
+            extra = {}
+            if job.data.held_out and _is_due(passed, config.eval.every, step in (1, steps)):
+                with job.aside("evaluating"):
                     extra["eval_loss"] = held_out_loss(job)
-            if extra or is_last or _is_due(step, config.log.every, step == 1):
+            if extra or stop or _is_due(passed, config.log.every, step == 1):
                 with meter.paused("logging"):
-                    loss, grad_norm = result.tolist()
-                    job.report.log(step, loss, grad_norm, lr, extra)
-            if step == config.train.stop_at or _is_due(step, config.checkpoint.every, is_last):
-                with meter.paused("saving"):
-                    job.checkpoints.save(step, job.step.state())
-    job.checkpoints.wait()
-    job.report.end(outcome.step, "train.stop_at")
+                    job.report.log(step, *results.read(), lr, extra)
+            milestone = _is_due(passed, config.checkpoint.keep_every)
+            asked = milestone or stop in (_STOP_AT, TIME_LIMIT)
+            if asked or _is_due(passed, config.checkpoint.every, bool(stop)):
+                with job.aside("saving"):
+                    results.read()  # a run that has diverged must not replace good checkpoints
+                    job.checkpoints.save(step, milestone)
+            if stop:
+                break
+    if job.checkpoints.is_in_use:
+        with job.aside("saving"):
+            job.checkpoints.wait()
+    status.end(steps, stop)
+    job.report.end(status.step, stop)
 
 
 def held_out_loss(job: Job) -> float:
@@ -50,6 +67,6 @@ def held_out_loss(job: Job) -> float:
     return sum(losses) / sum(counts)
 
 
-def _is_due(step: int, every: int | None, also: bool) -> bool:
-    """`every=0` turns a thing off altogether."""
-    return bool(every) and (also or step % every == 0)
+def _is_due(passed: range, every: int | None, also: bool = False) -> bool:
+    """Whether the run just reached a multiple of `every`, or skipped one. 0 is never at all."""
+    return bool(every) and (also or passed.stop // every > passed.start // every)

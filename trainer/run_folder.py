@@ -1,54 +1,187 @@
-"""The folder of a run: its settings, and how it ended."""
+"""The folder of a run: one experiment, one live job at a time, and a record of how it ended."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import errno
+import fcntl
+import os
+import shutil
+import socket
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..common.errors import UserError
 from ..common.files import write_atomically
+from ..common.settings import walk
+from .checkpoint.format import CONFIG, saved_checkpoints
 from .compose import load, to_yaml
 from .config import Config
+from .console import log
+from .status import STATUS, Status, read_status
+from .stop import STOP
+from .watchdog import STACKS
 from .world import World
 
+# Whether these may change is for a checkpoint to say: a run can be extended, and a corpus moved.
+LENGTH, DATA_PATHS = ("train.steps", "train.epochs"), ("data.path", "data.eval_path")
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LOCK_SECONDS = 2  # a job that was just killed holds its lock a moment longer
 
-@dataclass
-class Outcome:
-    """Written to `status.json`. `state` is running, finished, stopped, mistake or crashed."""
 
-    state: str = "running"
-    step: int = 0
-    reason: str = ""
+class RunFolder:
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.world, self.path = config, world, config.run_dir
+        self.status = Status()
+
+    def begin(self, step: int) -> None:
+        """Call once nothing can refuse the run any more. It goes on after `step`."""
+        self.status.step = self.status.resumed_from = step
+        if self.world.is_main:
+            write_atomically(self.path / CONFIG, to_yaml(self.config))
+            self.record()
+
+    def record(self, afresh: bool = False) -> None:
+        self.status.saved_step = max(saved_checkpoints(self.path), default=0)
+        self.status.write(self.path, afresh)
+
+    def record_failure(self, reason: str, state: str = "crashed") -> None:
+        """On any rank, since rank 0 may be dead or waiting."""
+        self.status.state, self.status.reason = state, reason
+        with suppress(OSError):  # the disk may be the failure
+            self.record()
+
+    def _claim(self, held: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _lock(self.path, held)
+            check_run_folder(self.config)
+            (self.path / STOP).unlink(missing_ok=True)
+            shutil.rmtree(self.path / STACKS, ignore_errors=True)
+            self.status.resumed_from = max(saved_checkpoints(self.path), default=0)
+            self.record(afresh=True)
+        except OSError as error:
+            raise UserError(
+                f"run.dir={self.path} cannot be written: {error}. Choose another run.dir."
+            ) from error
 
 
 @contextmanager
-def open_run_folder(config: Config, world: World) -> Iterator[Outcome]:
-    folder, outcome = config.run_dir, Outcome()
-    world.on_main(lambda: _claim(folder, config))
+def open_run_folder(config: Config, world: World) -> Iterator[RunFolder]:
+    folder = RunFolder(config, world)
+    with ExitStack() as held:
+        world.on_main(lambda: folder._claim(held))
+        try:
+            with _explaining_a_full_disk(folder.path):
+                world.on_all(lambda: _check_shared(folder.path, world))
+                yield folder
+                if world.is_main:
+                    folder.record()
+        except UserError as error:
+            folder.record_failure(str(error), "mistake")
+            raise
+        except KeyboardInterrupt:
+            folder.record_failure("SIGINT", "stopped")
+            raise
+        except BaseException as error:
+            folder.record_failure(f"rank {world.rank}: {error!r}")
+            raise
 
-    def record() -> None:
-        if world.is_main:
-            write_atomically(folder / "status.json", json.dumps({"format": 1, **vars(outcome)}))
 
-    record()
+def check_run_folder(config: Config, length_is_known: bool = True) -> None:
+    """Refuses a folder in which this run would replace anything but its own unsaved steps."""
+    folder = config.run_dir
+    has_checkpoints = bool(saved_checkpoints(folder))
+    if (lost := read_status(folder / STATUS).get("saved_step")) and not has_checkpoints:
+        raise UserError(
+            f"run.dir={folder} had a checkpoint of step {lost:,}, and now has none. Put it back in "
+            "checkpoints/ to resume, or remove the folder to start afresh."
+        )
+    metrics = folder / "metrics.jsonl"
+    has_metrics = os.path.isfile(metrics) and metrics.stat().st_size > 0  # noqa: PTH113
+    is_ours = bool(read_status(folder / STATUS))
+    has_config = os.path.isfile(folder / CONFIG)  # noqa: PTH113 (pathlib raises if forbidden)
+    if not (has_metrics or (has_config and (has_checkpoints or not is_ours))):
+        return
     try:
-        yield outcome
-    except BaseException as error:
-        outcome.state = "mistake" if isinstance(error, UserError) else "crashed"
-        outcome.reason = str(error)
-        raise
-    finally:
-        record()
+        saved = load(folder / CONFIG)
+    except UserError as error:
+        if has_checkpoints:  # each has a copy, which is compared when it is restored
+            return
+        raise UserError(
+            f"run.dir={folder} holds files that are not a Myelin run's. Choose another run.dir."
+        ) from error
+    undecided = LENGTH + DATA_PATHS if has_checkpoints else () if length_is_known else LENGTH
+    check_same_run(saved, config, but_for=undecided)
 
 
-def _claim(folder: Path, config: Config) -> None:
-    if any(folder.glob("checkpoints/step-*")):
-        saved, given = load(folder / "config.yaml").experiment(), config.experiment()
-        if changed := sorted(key for key in saved | given if saved.get(key) != given.get(key)):
+def check_same_run(saved: Config, given: Config, but_for: Collection[str]) -> None:
+    before, after = saved.experiment(), given.experiment()
+    was, now = ({key: value for key, _, value in walk(config)} for config in (saved, given))
+    changes = [
+        change
+        for key in sorted((before | after).keys() - set(but_for))
+        if before.get(key) != after.get(key)
+        for change in _changes(key, was[key], now[key])
+    ]
+    if changes:
+        raise UserError(
+            f"run.dir={given.run_dir} holds a run with other settings: {'; '.join(changes)}. "
+            "Use its settings to resume it, or choose another run.dir."
+        )
+
+
+def _changes(key: str, was: object, now: object) -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for name in was | now:
+            yield from _changes(f"{key}.{name}", was.get(name), now.get(name))
+    elif was != now:
+        yield f"{key} was {was}, and is now {now}"
+
+
+def _lock(folder: Path, held: ExitStack) -> None:
+    """The kernel's lock ends with its process, so a killed job leaves nothing to clean up."""
+    file = held.enter_context((folder / ".lock").open("a+"))
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                file.seek(0)
+                raise UserError(
+                    f"run.dir={folder} is in use by a live job ({file.read()}). Wait for it, stop "
+                    f"it with `touch {folder / STOP}`, or choose another run.dir."
+                ) from None
+            time.sleep(0.1)
+        except OSError as error:
+            log.warning(f"{folder} has no file locks ({error}): start only one job in it.")
+            break
+    file.truncate(0)
+    file.write(f"process {os.getpid()} on {socket.gethostname()}")
+    file.flush()
+
+
+def _check_shared(folder: Path, world: World) -> None:
+    # Network file systems can take a while to show one node's new file to another.
+    deadline = time.monotonic() + 60
+    while not (folder / ".lock").exists():
+        if time.monotonic() > deadline:
             raise UserError(
-                f"run.dir={folder} holds a run with another {', '.join(changed)}. "
-                "Use its settings to resume it, or choose another run.dir."
+                f"Rank {world.rank} on {socket.gethostname()} does not see run.dir={folder}. "
+                "Put it on a file system that all nodes share."
             )
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "config.yaml", to_yaml(config))
+        time.sleep(1)
+
+
+@contextmanager
+def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise UserError(
+            f"There is no room left for run.dir={folder} ({error.strerror}). Its checkpoints are "
+            "unharmed. Free some space, and the same command resumes the run."
+        ) from error

@@ -1,5 +1,6 @@
 """Starts fresh trainer processes: the ranks of a node, or the points of a sweep."""
 
+import math
 import os
 import signal
 import socket
@@ -12,10 +13,11 @@ from pathlib import Path
 
 from .compose import to_yaml
 from .config import Config
-from .exits import ERROR_FILE, reported_mistake
+from .exits import ERROR_FILE, MISTAKE, reported_mistake
+from .stop import Signals
 from .world import World
 
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_GRACE_SECONDS = 5  # for the ranks that outlive a failed one to record what they saw
 
 
 def rank_environments(node: World, count: int) -> list[dict[str, str]]:
@@ -53,29 +55,27 @@ def run_processes(config: Config, environments: Sequence[dict[str, str]]) -> tup
 
 
 def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> tuple[int, bool]:
-    received = []
-
-    def forward(number: int, _frame: object) -> None:
-        received.append(number)
+    def forward(number: int) -> None:
         for child in children:
             child.send_signal(number)
 
-    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
-    try:
-        while True:
-            codes = [child.poll() for child in children]
-            for index, code in enumerate(codes):
-                if code and code < 0 and not received:
-                    name = signal.Signals(-code).name
-                    print(f"myelin: local rank {index} was killed by {name}", file=sys.stderr)
-                if code:
-                    return (128 - code if code < 0 else code), bool(received)
-            if None not in codes:
-                return 0, bool(received)
-            time.sleep(0.05)
-    finally:
-        for child in children:  # without one rank, the others could only hang
-            child.kill()
-            child.wait()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with Signals() as signals:
+        signals.listen(forward)
+        try:
+            deadline = math.inf
+            while None in (codes := [child.poll() for child in children]):
+                if any(codes):
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                if MISTAKE in codes or time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
+        finally:
+            for child in children:  # without one rank, the others could only hang
+                child.kill()
+                child.wait()
+    # A rank that was killed is the cause; those that then lost their connections are not.
+    code, index = min(((code, i) for i, code in enumerate(codes) if code), default=(0, 0))
+    if code < 0 and not signals.received:
+        name = signal.Signals(-code).name
+        print(f"myelin: local rank {index} was killed by {name}", file=sys.stderr)
+    return (128 - code if code < 0 else code), bool(signals.received)

@@ -1,13 +1,15 @@
 """This process's place among the ranks, and agreement between their hosts. Free of torch."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from ..common.errors import UserError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass
@@ -38,15 +40,44 @@ class World:
         dist.all_gather_object(values, value, group=self.hosts)
         return values
 
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on rank 0. Every rank gets its result, or its `UserError`."""
-        outcome: Any = None
+    def ask_main(self, value: T, answer: Callable[[list[T]], Sequence[R]]) -> R:
+        """Rank 0 answers all ranks' values at once. Each gets its answer, or the `UserError`."""
+        if self.size == 1:
+            return answer([value])[0]
+        import torch.distributed as dist
+
+        values: Any = [None] * self.size if self.is_main else None
+        dist.gather_object(value, values, dst=0, group=self.hosts)
+        answers: Any = None
         if self.is_main:
             try:
-                outcome = action()
+                answers = list(answer(values))
             except UserError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
-            raise outcome
-        return outcome
+                answers = [error] * self.size
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, answers, src=0, group=self.hosts)
+        if isinstance(own[0], UserError):
+            raise own[0]
+        return own[0]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0. Every rank gets its result, or its `UserError`."""
+        return self.ask_main(None, lambda _: [action()] * self.size)
+
+    def on_all(self, action: Callable[[], object]) -> None:
+        """Runs `action` on every rank. If any raises a `UserError`, all raise the first."""
+        mistake = None
+        try:
+            action()
+        except UserError as error:
+            mistake = error
+        if first := next(filter(None, self.gather(mistake)), None):
+            raise first
+
+    def for_another_thread(self, timeout: timedelta) -> "World":
+        """The same ranks, on connections of their own. All ranks call this together."""
+        if self.size == 1:
+            return self
+        import torch.distributed as dist
+
+        return replace(self, hosts=dist.new_group(backend="gloo", timeout=timeout))

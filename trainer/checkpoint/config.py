@@ -11,10 +11,19 @@ class CheckpointConfig:
         None, "Steps between saves; 0 is never. 500, or never on synthetic data.", minimum=0
     )
     keep: int = setting(3, "How many of the newest checkpoints to keep.", minimum=1)
+    keep_every: int = setting(
+        0, "Steps between milestones: checkpoints that are kept for good. 0 is none.", minimum=0
+    )
 
 
 @dataclass
 class RunConfig:
     dir: str | None = setting(
         None, "The run folder. `outputs/<recipe>-<hash of the experiment>`.", as_typed=True
+    )
+    hang_seconds: float = setting(
+        300,
+        "End a job of several ranks after this long without a step, or five times its slowest "
+        "step if that is longer. 0 is never.",
+        minimum=0,
     )

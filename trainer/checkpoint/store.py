@@ -1,67 +1,163 @@
-"""The `checkpoints/step-N/` folders of a run."""
+"""Saves checkpoints in the background, publishes each once it is whole, and prunes old ones."""
 
+import os
 import shutil
-import warnings
-from collections.abc import Mapping
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from ...parallel.shards import Shard
+from ..backends.base import COLLECTIVE_TIMEOUT, Backend
+from ..compose import to_yaml
+from ..config import Config
 from ..world import World
-from .config import CheckpointConfig
+from .format import (
+    CONFIG,
+    DCP_METADATA,
+    INDEX,
+    KEEP,
+    MANIFEST,
+    Checksum,
+    Manifest,
+    data_file,
+    saved_checkpoints,
+)
+from .generators import generator_state
+from .writer import Snapshot, dcp_metadata
+
+_CRASH_GRACE_SECONDS = 60  # for a save that was under way when training failed
 
 
 class Checkpoints:
-    def __init__(self, run_dir: Path, config: CheckpointConfig, world: World) -> None:
-        self.folder, self.config, self.world = run_dir / "checkpoints", config, world
+    """All ranks make the same calls. An error of a save is raised by the next `save` or `wait`."""
 
-    def restore(self, state: Mapping[str, Shard]) -> int:
-        """Fills `state` from the newest checkpoint and returns its step, or 0 if there is none."""
-        steps = self.world.on_main(lambda: saved_steps(self.folder))
-        if steps:
-            load(self.folder / f"step-{steps[-1]}", state, self.world)
-        return steps[-1] if steps else 0
+    def __init__(
+        self,
+        config: Config,
+        fingerprint: str,
+        state: Callable[[], Mapping[str, Shard]],
+        backend: Backend,
+        world: World,
+    ) -> None:
+        self.config, self.fingerprint, self.state = config, fingerprint, state
+        self.backend, self.world = backend, world
+        self.folder = config.run_dir / "checkpoints"
+        # Called on rank 0's writer thread with each new checkpoint, before old ones are pruned.
+        self.on_publish: list[Callable[[Path], None]] = []
+        self.error: BaseException | None = None
+        self._snapshot: Snapshot | None = None
+        self._thread: threading.Thread | None = None
+        self._metadata = b""
 
-    def save(self, step: int, state: Mapping[str, Shard]) -> None:
-        import torch.distributed.checkpoint as dcp
+    @property
+    def is_in_use(self) -> bool:
+        return self._thread is not None
 
-        from .pieces import Piece, SavePieces
+    def prepare(self) -> Snapshot:
+        """Does ahead of time what would slow the first save, and finds too little memory early."""
+        if not self._snapshot:
+            self._writers = self.world.for_another_thread(COLLECTIVE_TIMEOUT)
+            self._draft = self.world.on_main(self._start_drafts)
+            self._snapshot = Snapshot(self._whole_state(), self.world, self.backend.pins_memory)
+        return self._snapshot
 
-        draft = self.folder / f".step-{step}"
-        self.world.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
-        with warnings.catch_warnings(action="ignore"):
-            dcp.save(
-                {name: Piece(shard) for name, shard in state.items()},
-                checkpoint_id=draft,
-                planner=SavePieces(),
-                process_group=self.world.hosts,
-                no_dist=self.world.size == 1,
-            )
-        self.world.on_main(lambda: self._publish(draft, step))
+    def save(self, step: int, milestone: bool = False) -> None:
+        """Returns once the state is copied to the host."""
+        self.wait()
+        snapshot = self.prepare()
+        snapshot.take(self._whole_state())
+        self.backend.synchronize()
+        write = partial(self._write, snapshot, step, milestone)
+        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+        self._thread.start()
 
     def wait(self) -> None:
-        """Returns once every save so far is on disk."""
+        """Returns once every save so far is published."""
+        if self._thread:
+            self._thread.join()
+        if self.error:
+            raise self.error
 
-    def _publish(self, draft: Path, step: int) -> None:
-        draft.rename(self.folder / f"step-{step}")
-        for old in saved_steps(self.folder)[: -self.config.keep]:
-            shutil.rmtree(self.folder / f"step-{old}")
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Lets the last save finish, even if training fails."""
+        try:
+            yield
+        except Exception:
+            if self._thread:
+                self._thread.join(_CRASH_GRACE_SECONDS)
+            raise
+
+    def _whole_state(self) -> dict[str, Shard]:
+        return {**self.state(), **generator_state(self.backend, self.world)}
+
+    def _start_drafts(self) -> Path:
+        import_module("torch.distributed.checkpoint")  # here, where it races with no other import
+        for leftover in [*self.folder.glob(".draft-*"), *self.folder.glob(".pruned-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        # Its own name, so that a straggler of a killed job cannot write into it.
+        return self.folder / f".draft-{uuid.uuid4().hex}"
+
+    def _write(self, snapshot: Snapshot, step: int, milestone: bool) -> None:
+        try:
+            try:
+                self._draft.mkdir(parents=True, exist_ok=True)
+                line: bytes | OSError = snapshot.write(self._draft / data_file(self.world.rank))
+            except OSError as error:
+                line = error
+            self.error = self._writers.ask_main(line, partial(self._conclude, step, milestone))
+        except BaseException as error:
+            self.error = error
+
+    def _conclude(
+        self, step: int, milestone: bool, lines: Sequence[bytes | OSError]
+    ) -> list[OSError | None]:
+        """On rank 0, once all have written. Tells each rank what failed, if anything did."""
+        try:
+            self._publish(step, milestone, b"".join(map(_or_raise, lines)))
+        except OSError as error:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            return [error] * len(lines)
+        return [None] * len(lines)
+
+    def _publish(self, step: int, milestone: bool, index: bytes) -> None:
+        # Chunks lie in the same places in every save, and rebuilding this would hog the GIL.
+        self._metadata = self._metadata or dcp_metadata(index)
+        files = {INDEX: index, DCP_METADATA: self._metadata, CONFIG: to_yaml(self.config).encode()}
+        checksums = {name: Checksum(content).hexdigest() for name, content in files.items()}
+        files[MANIFEST] = Manifest(step, self.fingerprint, checksums).encode()
+        for name, content in (files | ({KEEP: b""} if milestone else {})).items():
+            (self._draft / name).write_bytes(content)
+            _sync(self._draft / name)
+        _sync(self._draft)
+        published = self._draft.rename(self.folder / f"step-{step}")
+        _sync(self.folder)
+        for hook in self.on_publish:
+            hook(published)
+        self._prune()
+
+    def _prune(self) -> None:
+        saved = list(saved_checkpoints(self.config.run_dir).values())
+        for old in saved[: -self.config.checkpoint.keep]:
+            if not (old / KEEP).exists() and not old.is_symlink():
+                # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+                pruned = old.rename(old.with_name(f".pruned-{uuid.uuid4().hex}"))
+                shutil.rmtree(pruned, ignore_errors=True)
 
 
-def saved_steps(folder: Path) -> list[int]:
-    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+def _or_raise(line: bytes | OSError) -> bytes:
+    if isinstance(line, OSError):
+        raise line
+    return line
 
 
-def load(checkpoint: Path, state: Mapping[str, Shard], world: World) -> None:
-    """Fills `state`, which may be any part of what was saved, cut in any way."""
-    import torch.distributed.checkpoint as dcp
-
-    from .pieces import LoadPieces, Piece
-
-    with warnings.catch_warnings(action="ignore"):
-        dcp.load(
-            {name: Piece(shard) for name, shard in state.items()},
-            checkpoint_id=checkpoint,
-            planner=LoadPieces(),
-            process_group=world.hosts,
-            no_dist=world.size == 1,
-        )
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
