@@ -92,11 +92,11 @@ class ReluSquared(nn.Module):
         return self.down_proj(relu(self.up_proj(x)).square())
 
 
-def _feed_forward(shape: Shape) -> nn.Module:
+def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
     if shape.experts:
         from .moe import Moe
 
-        return Moe(shape)
+        return Moe(shape, kernels)
     return {"silu": SwiGLU, "relu2": ReluSquared}[shape.activation](shape)
 
 
@@ -108,7 +108,7 @@ class Block(nn.Module):
         self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
         self.self_attn = Attention(shape, kernels)
         self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
-        self.mlp = _feed_forward(shape)
+        self.mlp = _feed_forward(shape, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, starts)
