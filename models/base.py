@@ -3,9 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from .record import Blueprint
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Model(nn.Module):
 
     description: str
     vocab_size: int | None = None  # None for a model that does not read tokens
+    blueprint: "Blueprint"  # what it was built from; set by `build_model`
+    width: int  # of the hidden states
+    context_heads = 0  # attention heads that context parallelism can deal out
+    expert_count = 0  # experts in a layer that expert parallelism can deal out
 
     def blocks(self) -> Sequence[nn.Module]:
         """The repeated parts. Each is sharded, recomputed and compiled as a unit."""
@@ -52,6 +60,21 @@ class Model(nn.Module):
     def split_sizes(self) -> dict[str, int]:
         """The sizes that tensor parallelism must divide, by name. Empty if it is not supported."""
         return {}
+
+    def stage(self, blocks: range, is_first: bool, is_last: bool) -> "Model":
+        """A pipeline stage over this model's own modules, under the same names.
+
+        Its `forward` takes what the stage before returned, then the batch.
+        """
+        raise NotImplementedError
+
+    def head_cost(self) -> float:
+        """The work after the last block, in blocks."""
+        return 0.0
+
+    def shared_by_end_stages(self) -> list[str]:
+        """Weights that the first and the last pipeline stage both hold."""
+        return []
 
     def initial(self, name: str) -> Normal:
         raise NotImplementedError

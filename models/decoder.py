@@ -1,5 +1,6 @@
 """The decoder-only language model. Its parameters carry their Hugging Face names."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -27,8 +28,10 @@ class Trunk(nn.Module):
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
 
     def forward(self, inputs: Tensor, starts: Tensor | None = None) -> Tensor:
-        cos, sin = self.rotary(inputs.shape[1])
-        hidden = self.embed_tokens(inputs.flatten())
+        return self.transform(self.embed_tokens(inputs.flatten()), inputs.shape[1], starts)
+
+    def transform(self, hidden: Tensor, seq_len: int, starts: Tensor | None) -> Tensor:
+        cos, sin = self.rotary(seq_len)
         for block in self.layers.values():
             hidden = block(hidden, cos, sin, starts)
         return self.norm(hidden)
@@ -43,6 +46,10 @@ class Decoder(Model):
         self.description = f"{shape.family}, {shape.depth} layers of width {shape.width}"
         self.model = Trunk(shape, seq_len, kernels)
         self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels.logits_per_chunk)
+        self.width, self.context_heads = shape.width, shape.heads
+        if shape.experts:
+            self.expert_count = shape.experts.count
+            self.description += f", {shape.experts.active} of {shape.experts.count} experts active"
 
     def forward(self, inputs: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
         return self.lm_head(self.model(inputs, starts), targets.flatten(), self._tied_weight())
@@ -70,15 +77,25 @@ class Decoder(Model):
         return {
             "attention heads": shape.heads,
             "key-value heads": shape.kv_heads,
-            "feed-forward width": shape.ffn_width,
+            "feed-forward width": shape.experts.width if shape.experts else shape.ffn_width,
         }
+
+    def stage(self, blocks: range, is_first: bool, is_last: bool) -> Model:
+        return Stage(self, blocks, is_first, is_last)
+
+    def head_cost(self) -> float:
+        head = 6.0 * self.shape.vocab_size * self.shape.width
+        return head / ((self.flops_per_token() - head) / self.shape.depth)
+
+    def shared_by_end_stages(self) -> list[str]:
+        return ["model.embed_tokens.weight"] if self.shape.tied else []
 
     def initial(self, name: str) -> Normal:
         if name.endswith("norm.weight"):
             return Normal(mean=1.0)
         if name.endswith(".bias"):
             return Normal()
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
             # Keeps the residual stream's variance independent of depth (GPT-2).
             return Normal(std=self.shape.init_std / (2 * self.shape.depth) ** 0.5)
         return Normal(std=self.shape.init_std)
@@ -86,16 +103,55 @@ class Decoder(Model):
     def flops_per_token(self) -> float:
         """PaLM's count, as torchtitan's: attention is not halved for being causal."""
         shape = self.shape
-        lookup_only = 0 if shape.tied else shape.vocab_size * shape.width
-        attention = 12 * shape.depth * shape.heads * shape.head_dim * self.seq_len
-        return 6.0 * (self.parameter_count() - lookup_only) + attention
+        attention_width = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        matrices = 2 if shape.activation == "relu2" else 3
+        per_block = attention_width + matrices * self._active_ffn_width() + self.expert_count
+        weights = (shape.depth * per_block + shape.vocab_size) * shape.width
+        passes = 3 if self.model.norm.weight.requires_grad else 2  # LoRA skips weight gradients
+        return (
+            2.0 * passes * weights + 12 * shape.depth * shape.heads * shape.head_dim * self.seq_len
+        )
 
     def activations(self) -> Activations:
         shape = self.shape
         attention = (3 * shape.heads + 3 * shape.kv_heads) * shape.head_dim
+        dispatched = 2 * shape.experts.active * shape.width if shape.experts else 0
         return Activations(
             block_input=shape.width,
-            recomputable=4 * shape.ffn_width,
+            recomputable=4 * self._active_ffn_width() + dispatched,
             other=attention + 5 * shape.width,
             gathered=2 * shape.width,
         )
+
+    def _active_ffn_width(self) -> int:
+        experts = self.shape.experts
+        return experts.active * experts.width if experts else self.shape.ffn_width
+
+
+class Stage(Model):
+    """Some of a decoder's blocks, with its embedding if first, and its head if last."""
+
+    def __init__(self, whole: Decoder, blocks: range, is_first: bool, is_last: bool) -> None:
+        super().__init__()
+        self.is_first, self.tied = is_first, whole.shape.tied
+        self.model = copy.copy(whole.model)
+        self.model._modules = dict(whole.model._modules)
+        self.model.layers = nn.ModuleDict({str(i): whole.model.layers[str(i)] for i in blocks})
+        self.lm_head = whole.lm_head if is_last else None
+        if not is_last:
+            self.model.register_module("norm", nn.Identity())
+        if not (is_first or (is_last and self.tied)):
+            del self.model.embed_tokens
+
+    def forward(
+        self, received: Tensor, inputs: Tensor, targets: Tensor, starts: Tensor | None = None
+    ) -> Tensor:
+        hidden = self.model.embed_tokens(inputs.flatten()) if self.is_first else received
+        hidden = self.model.transform(hidden, inputs.shape[1], starts)
+        if self.lm_head is None:
+            return hidden
+        tied_weight = self.model.embed_tokens.weight if self.tied else None
+        return self.lm_head(hidden, targets.flatten(), tied_weight)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.model.layers.values())

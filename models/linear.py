@@ -8,14 +8,12 @@ from torch import Tensor, nn
 
 def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """`layer(x)` for each layer, where `x` is [tokens, width]."""
-    if not all(isinstance(layer, nn.Linear) for layer in layers):
+    # Without a gradient, joining the weights would cost as much as a generated token.
+    if not (x.requires_grad and all(isinstance(layer, nn.Linear) for layer in layers)):
         return tuple(layer(x) for layer in layers)
     linears: Any = layers
     weights = [layer.weight for layer in linears]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights)):
-        fused: Any = _FusedProjection.apply(x, *weights)
-    else:  # the compiler miscounts a Function's variable arguments when no gradient is needed
-        fused = x @ torch.cat(weights).T
+    fused: Any = _FusedProjection.apply(x, *weights)
     if linears[0].bias is not None:
         fused = fused + torch.cat([layer.bias for layer in linears])
     return fused.split([weight.shape[0] for weight in weights], dim=1)

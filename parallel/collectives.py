@@ -4,6 +4,7 @@ Each waits for its result: an `AsyncCollectiveTensor` that enters a compiled blo
 gradient without an error.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _ops = torch.ops._c10d_functional
+_BUCKET_ELEMENTS = 2**25
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,24 @@ class Group:
         if self.size == 1:
             return x
         return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", self.name))
+
+    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+        """Sums many tensors in few collectives."""
+        bucket, elements = [], 0
+        for tensor in tensors if self.size > 1 else []:
+            bucket.append(tensor)
+            elements += tensor.numel()
+            if elements and (elements >= _BUCKET_ELEMENTS or tensor is tensors[-1]):
+                total = self.sum(torch.cat([member.flatten() for member in bucket]))
+                for member, part in zip(
+                    bucket, total.split([m.numel() for m in bucket]), strict=True
+                ):
+                    member.copy_(part.view_as(member))
+                bucket, elements = [], 0
+
+    def own_slice(self, x: Tensor) -> Tensor:
+        """This rank's share of what every rank has."""
+        return x.chunk(self.size)[self.rank]
 
     def _apply(self, function: Any, x: Tensor) -> Tensor:
         return x if self.size == 1 else function.apply(x, self.size, self.name)

@@ -3,21 +3,29 @@
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from ..models.base import Model
+from ..models.moe import Experts
 from .mesh import Mesh
 
 
+def fsdp_axis(module: nn.Module, mesh: Mesh) -> str:
+    """Experts are sharded only among the ranks that hold the same ones."""
+    return "expert_fsdp" if isinstance(module, Experts) and mesh.layout.ep > 1 else "fsdp"
+
+
 def apply_fsdp(model: Model, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> None:
-    axes = ("replicate", "fsdp") if mesh.layout.replicate > 1 else "fsdp"
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in model.modules():
         module.__dict__["_held_by_fsdp"] = True
-    for part in [*model.blocks(), *model.ends(), model]:
+    experts = [module for module in model.modules() if fsdp_axis(module, mesh) != "fsdp"]
+    for part in [*experts, *model.blocks(), *model.ends(), model]:
+        axis = fsdp_axis(part, mesh)
         unit: Any = fully_shard(
             part,
-            mesh=mesh[axes],
+            mesh=mesh[("replicate", axis) if mesh.layout.replicate > 1 else axis],
             mp_policy=policy,
             reshard_after_forward=reshard and part is not model,
         )

@@ -14,14 +14,16 @@ if TYPE_CHECKING:
 
 
 class Mesh:
-    """Axes `pp`, `replicate`, `fsdp` and `tp`. `fsdp` can also be seen as `shard` x `cp`.
+    """Axes `pp`, `replicate`, `fsdp` and `tp`.
 
+    `fsdp` can also be seen as `shard` x `cp` and, by a mixture's experts, as `expert_fsdp` x `ep`.
     A single process has no process group and no `DeviceMesh`.
     """
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
-        self.sizes = layout.degrees | {"fsdp": layout.fsdp_ranks}
+        self.sizes = layout.degrees | {"fsdp": layout.fsdp_ranks, "ep": layout.ep}
+        self.sizes["expert_fsdp"] = layout.fsdp_ranks // layout.ep
         self.world = Group()
         self.group = cache(self._group)
         if layout.ranks == 1:
@@ -33,6 +35,8 @@ class Mesh:
         self._views = [init_device_mesh(device.type, shape, mesh_dim_names=axes)]
         if layout.cp > 1:
             self._views.append(self._split_fsdp("shard", "cp"))
+        if layout.ep > 1:
+            self._views.append(self._split_fsdp("expert_fsdp", "ep"))
         world: dist.ProcessGroup = dist.group.WORLD  # pyright: ignore[reportAssignmentType]
         self.world = Group(world.group_name, layout.ranks, dist.get_rank())
 

@@ -2,21 +2,14 @@
 
 from functools import partial
 
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..models.base import Model
+from .wrapping import wrap_forward
 
 
 def apply_recompute(model: Model, mode: str) -> None:
-    for block in model.blocks():
-        if mode == "full":
-            _recompute(block)
-        elif mode == "selective":
-            for name in getattr(block, "recomputable", ("",)):
-                _recompute(block.get_submodule(name))
-
-
-def _recompute(module: nn.Module) -> None:
-    # In place: a wrapper module would change the parameters' names.
-    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    for block in model.blocks() if mode != "none" else []:
+        whole_block = ("",)
+        for name in whole_block if mode == "full" else getattr(block, "recomputable", whole_block):
+            wrap_forward(block.get_submodule(name), partial(checkpoint, use_reentrant=False))

@@ -1,12 +1,15 @@
-"""The one order in which parallelism is applied, and the model that results."""
+"""The one order in which parallelism is applied, and the model that results.
+
+Each kind is imported only if used: DTensor takes a second to load, and one process never needs it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..models.base import Model
 from .mesh import Mesh
@@ -34,50 +37,62 @@ class ShardedModel:
     def __init__(self, model: Model, mesh: Mesh, execution: Execution) -> None:
         self.module, self.mesh, self.execution = model, mesh, execution
         layout = mesh.layout
-        self._uses_fsdp = layout.replicate * layout.fsdp_ranks > 1
-
-        # Imports are local because DTensor's take a second, which a single process never needs.
-        if layout.tp > 1:
-            from .tensor import apply_tensor_parallel
-
-            apply_tensor_parallel(model, mesh["tp"], mesh.group("tp"))
-        self._partial_over_tp = [
-            name
-            for name, parameter in model.named_parameters()
-            if layout.tp > 1 and parameter.requires_grad and local_part(parameter) is parameter
-        ]
-        # Buffers keep their values, so they move; `to_empty` would wipe the RoPE tables.
-        for module in model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.to(mesh.device))
+        self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
+        _move_buffers(model, mesh.device)
+        _split_layers(model, mesh)
         apply_recompute(model, execution.recompute)
         if execution.compile:
             for part in model.compiled_parts():
                 part.forward = execution.compile(part.forward)
-        if self._uses_fsdp:
-            from .fsdp import apply_fsdp
+        self.pipeline = None
+        if layout.pp > 1:
+            from .pipeline import Pipeline
 
-            apply_fsdp(model, mesh, execution.dtype, execution.reshard)
-        elif execution.dtype != torch.float32:
-            for module, name, _ in own_parameters(model):
-                derive_working_weight(module, name, partial(_cast, execution.dtype))
-        _allocate(model, mesh.device)
+            keeps_gradients = self._uses_fsdp2 and not execution.reshard
+            self.pipeline = Pipeline(model, mesh, execution.dtype, not keeps_gradients)
+        self._parts = self.pipeline.stages if self.pipeline else [model]
 
-        self.weights: dict[str, Shard] = {
-            name: locate(parameter, layout.ranks) for name, parameter in model.named_parameters()
-        }
+        self.weights: dict[str, Shard] = {}
+        for part in self._parts:
+            self.weights |= self._shard_weights(part)
+        for name in model.shared_by_end_stages() if self.pipeline else []:
+            if shard := self.weights.get(name):
+                self.weights[name] = replace(shard, copies=2 * shard.copies)
         self.trainable = {
             name: shard for name, shard in self.weights.items() if shard.tensor.requires_grad
         }
 
+    def _shard_weights(self, part: Model) -> dict[str, Shard]:
+        mesh, execution, located = self.mesh, self.execution, {}
+        if execution.traced:
+            from .traced import apply_traced_fsdp
+
+            located = apply_traced_fsdp(part, mesh, execution.dtype, execution.reshard)
+        elif self._uses_fsdp2:
+            from .fsdp import apply_fsdp
+
+            apply_fsdp(part, mesh, execution.dtype, execution.reshard)
+        elif execution.dtype != torch.float32:
+            for module, name, _ in own_parameters(part):
+                derive_working_weight(module, name, partial(_cast, execution.dtype))
+        _allocate(part, mesh.device)
+        return {
+            name: located.get(id(weight)) or locate(weight, mesh.layout.ranks // mesh.layout.pp)
+            for name, weight in part.named_parameters()
+        }
+
     def forward_backward(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """This rank's part of the summed loss. The parts of all ranks add up to the whole."""
+        if self.pipeline:
+            return self.pipeline.run(micro_batches)
         losses = []
-        for batch in micro_batches:
-            if self._uses_fsdp:
+        for number, batch in enumerate(micro_batches, 1):
+            if self._uses_fsdp2:
                 from .fsdp import prepare_micro_batch
 
-                prepare_micro_batch(self.module, batch is micro_batches[-1], self.execution.reshard)
+                prepare_micro_batch(
+                    self.module, number == len(micro_batches), self.execution.reshard
+                )
             loss = self.module(**batch)
             loss.backward()
             losses.append(loss.detach())
@@ -85,33 +100,60 @@ class ShardedModel:
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        losses = [self.module(**batch) for batch in micro_batches]
-        for module in self.module.modules():
+        self.module.eval()
+        if self.pipeline:
+            losses = [self.pipeline.run(micro_batches)]
+        else:
+            losses = [self.module(**batch) for batch in micro_batches]
+        self.module.train()
+        for module in (module for part in self._parts for module in part.modules()):
             if hasattr(module, "reshard"):  # or the next step would reuse gathered weights
                 module.reshard()  # pyright: ignore[reportCallIssue]
         return sum(losses[1:], losses[0])
 
     def take_gradients(self) -> dict[str, Tensor]:
         """The local gradient of the summed loss for each trainable weight. Clears the model's."""
-        gradients = {}
+        gradients, partial_over_tp = {}, []
         for name, shard in self.trainable.items():
             grad, shard.tensor.grad = shard.tensor.grad, None
             gradients[name] = torch.zeros_like(shard.local) if grad is None else local_part(grad)
-        partials = [gradients[name] for name in self._partial_over_tp if gradients[name].numel()]
-        if partials:
-            total = self.mesh.group("tp").sum(torch.cat([grad.flatten() for grad in partials]))
-            for grad, part in zip(
-                partials, total.split([g.numel() for g in partials]), strict=True
-            ):
-                grad.copy_(part.view_as(grad))
+            if "tp" not in dict(shard.splits):
+                partial_over_tp.append(gradients[name])
+        self.mesh.group("tp").sum_in_place(partial_over_tp)
+        if self.execution.traced:
+            self.mesh.group("replicate").sum_in_place(list(gradients.values()))
+        if self.pipeline:
+            self.pipeline.add_up_shared(gradients)
         return gradients
+
+
+def _split_layers(model: Model, mesh: Mesh) -> None:
+    layout = mesh.layout
+    if layout.tp > 1:
+        from .tensor import apply_tensor_parallel
+
+        apply_tensor_parallel(model, mesh["tp"], mesh.group("tp"))
+    if layout.cp > 1:
+        from .context import apply_context_parallel
+
+        apply_context_parallel(model, mesh.group("cp"))
+    if model.expert_count and layout.ep * layout.tp > 1:
+        from .experts import split_experts
+
+        split_experts(model, mesh)
 
 
 def _cast(dtype: torch.dtype, weight: Tensor) -> Tensor:
     return weight.to(dtype)
 
 
-def _allocate(model: Model, device: torch.device) -> None:
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
     """Gives each parameter memory in place, so that shared ones stay shared."""
     swapping = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(True)

@@ -12,6 +12,7 @@ class Shard:
     shape: torch.Size  # of the whole
     offset: tuple[int, ...]  # of this piece in the whole
     copies: int = 1  # ranks that hold this same piece
+    splits: tuple[tuple[str, int], ...] = ()  # mesh axis and tensor dimension of each cut, in order
 
     @property
     def local(self) -> Tensor:
@@ -43,14 +44,24 @@ def chunk_bounds(length: int, chunks: int, index: int) -> tuple[int, int]:
     return start, min(full, length - start)
 
 
+def pad_to(tensor: Tensor, dim: int, length: int) -> Tensor:
+    """Collectives need equal pieces."""
+    if tensor.shape[dim] == length:
+        return tensor
+    missing = [*tensor.shape[:dim], length - tensor.shape[dim], *tensor.shape[dim + 1 :]]
+    return torch.cat([tensor, tensor.new_zeros(missing)], dim)
+
+
 def locate(tensor: Tensor, ranks: int) -> Shard:
     """Where this rank's part of `tensor` lies, given that `ranks` ranks hold the tensor."""
     placements = getattr(tensor, "placements", ())
     offset, size = [0] * tensor.dim(), list(tensor.shape)
+    splits = []
     for axis in reversed(range(len(placements))):  # FSDP splits what TP has left
         if (dim := getattr(placements[axis], "dim", None)) is not None:
             mesh = tensor.device_mesh  # pyright: ignore[reportAttributeAccessIssue]
             start, size[dim] = chunk_bounds(size[dim], mesh.size(axis), mesh.get_coordinate()[axis])
             offset[dim] += start
             ranks //= mesh.size(axis)
-    return Shard(tensor, tensor.shape, tuple(offset), ranks)
+            splits.append((mesh.mesh_dim_names[axis], dim))
+    return Shard(tensor, tensor.shape, tuple(offset), ranks, tuple(splits))

@@ -24,6 +24,7 @@ from ..models.loss import Head
 from .collectives import Group
 from .shards import chunk_bounds
 from .working import derive_working_weight
+from .wrapping import wrap_forward
 
 
 def apply_tensor_parallel(model: nn.Module, mesh: DeviceMesh, group: Group) -> None:
@@ -32,16 +33,22 @@ def apply_tensor_parallel(model: nn.Module, mesh: DeviceMesh, group: Group) -> N
         for path, style in plan.items():
             _STYLES[style](parent.get_submodule(path), mesh, group)
         if "column" in plan.values():
-            parent.forward = partial(_on_all_tokens, parent.forward, group)
+            wrap_forward(parent, _on_all_tokens, group)
 
 
-def split_parameter(module: nn.Module, name: str, dim: int, mesh: DeviceMesh) -> None:
+def split_parameter(module: nn.Module, name: str, dims: int | list[int], mesh: DeviceMesh) -> None:
+    """Splits one of `dims` over each axis of `mesh`, if the module has that parameter."""
     whole = module._parameters.get(name)
     if whole is None:
         return
-    start, length = chunk_bounds(whole.shape[dim], mesh.size(), mesh.get_local_rank())
-    local = whole.detach().narrow(dim, start, length).contiguous()
-    split = DTensor.from_local(local, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
+    dims, local = [dims] if isinstance(dims, int) else dims, whole.detach()
+    for axis, dim in enumerate(dims):
+        bounds = chunk_bounds(whole.shape[dim], mesh.size(axis), mesh.get_local_rank(axis))
+        local = local.narrow(dim, *bounds)
+    placements = [Shard(dim) for dim in dims]
+    split = DTensor.from_local(
+        local.contiguous(), mesh, placements, shape=whole.shape, stride=whole.stride()
+    )
     module._parameters[name] = nn.Parameter(split, whole.requires_grad)
     derive_working_weight(module, name, _to_local)
 
@@ -50,17 +57,18 @@ def _to_local(weight: Any) -> Tensor:
     return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
-def _on_all_tokens(forward: Callable[..., Tensor], group: Group, x: Tensor, *rest: Any) -> Tensor:
+def _on_all_tokens(group: Group, forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
     return group.scatter_sum(forward(group.gather(x), *rest))
 
 
 def _column(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
-    split_parameter(layer, "weight", 0, mesh)
-    split_parameter(layer, "bias", 0, mesh)
+    for name in ("weight", "bias", "lora_B"):
+        split_parameter(layer, name, 0, mesh)
 
 
 def _row(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
-    split_parameter(layer, "weight", 1, mesh)
+    for name in ("weight", "lora_A"):
+        split_parameter(layer, name, 1, mesh)
     if layer._parameters.get("bias") is not None:  # every rank adds it to its partial sum
         derive_working_weight(layer, "bias", partial(torch.div, other=group.size))
 
@@ -69,12 +77,12 @@ def _embedding(table: Any, mesh: DeviceMesh, group: Group) -> None:
     first, count = chunk_bounds(table.num_embeddings, group.size, group.rank)
     split_parameter(table, "weight", 0, mesh)
 
-    def look_up(ids: Tensor) -> Tensor:
+    def look_up(_whole_look_up: object, ids: Tensor) -> Tensor:
         own = ids - first
         rows = embedding(own.clamp(0, count - 1), table.weight)
         return group.scatter_sum(rows * ((own >= 0) & (own < count))[:, None])
 
-    table.forward = look_up
+    wrap_forward(table, look_up)
 
 
 def _head(head: Any, mesh: DeviceMesh, group: Group) -> None:
@@ -83,8 +91,7 @@ def _head(head: Any, mesh: DeviceMesh, group: Group) -> None:
     head.chunk_loss.first_id = chunk_bounds(head.vocab_size, group.size, group.rank)[0]
     head.chunk_loss.merge = lambda own: group.gather(own[None]).logsumexp(0)
     head.logits_per_chunk *= group.size
-    forward = head.forward
-    head.forward = lambda hidden, *rest: forward(group.gather(hidden), *rest)  # pyright: ignore
+    wrap_forward(head, lambda forward, hidden, *rest: forward(group.gather(hidden), *rest))
 
 
 _STYLES = {"column": _column, "row": _row, "embedding": _embedding, "head": _head}

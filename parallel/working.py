@@ -33,7 +33,8 @@ def _with_property(base: type, name: str) -> type:
 
 
 def _is_at_rest(weight: Any) -> bool:
-    return hasattr(weight, "device_mesh") and "fsdp" in weight.device_mesh.mesh_dim_names
+    axes = weight.device_mesh.mesh_dim_names if hasattr(weight, "device_mesh") else ()
+    return "fsdp" in axes or "expert_fsdp" in axes
 
 
 def own_parameters(model: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:

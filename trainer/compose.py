@@ -20,6 +20,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ..common.errors import UserError, suggest
 from ..common.settings import walk
+from ..models.config import brings_shape
 from .config import Config
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
@@ -28,13 +29,16 @@ _SETTINGS = {key: declared for key, declared, _ in walk(Config())}
 
 ConfigStore.instance().store(name="schema", node=Config)
 OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
+OmegaConf.register_new_resolver("recipes", lambda: str(_RECIPES), replace=True)
 
 
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     """`config_dir` holds the user's own recipes, as `recipe/NAME.yaml`."""
     typed = dict(_split(override) for override in overrides)
-    if "model.pretrained" in typed and any("model.config" in key for key in typed):
-        raise UserError("model.pretrained brings its own shape. Leave out model.config.")
+    if brings_shape(typed.get("model.pretrained")):
+        if any("model.config" in key for key in typed):
+            raise UserError("model.pretrained brings its own shape. Leave out model.config.")
+        typed.setdefault("data.tokenizer", "null")  # or a recipe's would win
     if "train.steps" in typed:
         typed.setdefault("train.epochs", "null")  # or a recipe's epochs would win
     recipe = typed.pop("recipe", "tiny")
@@ -99,6 +103,8 @@ def _completed(composed: Any) -> Config:
 def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 

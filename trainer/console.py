@@ -6,7 +6,7 @@ Any package speaks through `logging.getLogger("myelin")`. Rank 0 shows it and ke
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ log = logging.getLogger("myelin")
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), flush=True)  # rich moves it above a live bar
+        with suppress(OSError):  # Ctrl-C also ends a `tee` that we write to, and the run must save
+            print(prefix + record.getMessage(), flush=True)  # rich moves it above a live bar
 
 
 def open_console(is_main: bool) -> None:

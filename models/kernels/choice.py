@@ -9,3 +9,4 @@ from .attention import AttentionKernel, reference_attention
 class Kernels:
     attention: AttentionKernel = reference_attention
     logits_per_chunk: int = 2**24  # the loss never holds more logits than this
+    has_grouped_matmul: bool = False  # torch's kernel for a mixture's experts

@@ -5,12 +5,12 @@ import torch
 
 from myelin.data.samples import IGNORE, text_batch
 from myelin.data.synthetic import RandomTokens
-from myelin.parallel.initialize import initialize
 from myelin.parallel.mesh import Mesh
 from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.compose import compose
 from myelin.trainer.loader import Loader
 from myelin.trainer.setup import decide
+from myelin.trainer.starting_weights import set_starting_weights
 from myelin.trainer.step import TrainStep
 from myelin.trainer.world import World
 
@@ -22,11 +22,16 @@ SMALL = [
     "model.config.vocab_size=67",
     "model.config.hidden_size=32",
     "model.config.intermediate_size=40",
-    "model.config.num_hidden_layers=2",
+    "model.config.num_hidden_layers=3",
     "model.config.num_attention_heads=8",
     "model.config.num_key_value_heads=4",
     "model.config.initializer_range=0.2",
 ]
+MOE = (
+    "model.config.model_type=qwen3_moe model.config.num_experts=6 "
+    "model.config.num_experts_per_tok=2 model.config.moe_intermediate_size=16 "
+    "model.config.norm_topk_prob=true model.config.router_aux_loss_coef=0.1"
+)
 
 
 class UnevenTargets(RandomTokens):
@@ -50,6 +55,8 @@ class Rig:
 
     def build(self, overrides):
         torch.compiler.reset()
+        # A block compiles once to train and once to evaluate, however many blocks there are.
+        torch._dynamo.config.recompile_limit = 2
         return Trial(self, compose([*SMALL, "precision=fp32", "compile=false", *overrides]))
 
 
@@ -59,7 +66,7 @@ class Trial:
         self.setup = setup = decide(config, rig.backend, rig.world, None)
         mesh = Mesh(setup.layout, rig.device)
         self.step = TrainStep(setup, config.optimizer, rig.backend, mesh)
-        initialize(self.step.model.weights, setup.model.initial, config.seed)
+        set_starting_weights(config.model, config.seed, self.step.model, resumed=False)
         self.loader = Loader(mesh, setup.micro_batch, setup.accumulation, False)
         data = config.data
         self.samples = UnevenTargets(

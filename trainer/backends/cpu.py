@@ -20,7 +20,7 @@ class Cpu(Backend):
     process_group = "gloo"
     compiles_by_default = False
     default_precision = "fp32"
-    kernels = Kernels(logits_per_chunk=2**23)
+    kernels = Kernels(logits_per_chunk=2**23, has_grouped_matmul=True)
     micro_batch_tokens = 2048
 
     def device_count(self) -> int:

@@ -25,7 +25,7 @@ _PEAK_TFLOPS = {
 class Cuda(Backend):
     name = "cuda"
     process_group = "cuda:nccl,cpu:gloo"
-    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**29)
+    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**29, has_grouped_matmul=True)
     pins_memory = True
 
     def __init__(self) -> None:

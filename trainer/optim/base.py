@@ -4,7 +4,7 @@ These call torch's fused kernels on local shards. `torch.optim` would dispatch t
 has no way to skip a step on Neuron, and imports the compiler, which doubles start-up time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
@@ -17,14 +17,21 @@ from .config import OptimizerConfig
 class Optimizer:
     moments = 0  # fp32 tensors kept per weight, for estimating memory
 
-    def __init__(self, config: OptimizerConfig, model: ShardedModel, gates_on_device: bool) -> None:
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        model: ShardedModel,
+        gates_on_device: bool,
+        leaving_out: Container[str] = (),
+    ) -> None:
         self.config, self.weights = config, model.trainable
         self.gates_on_device = gates_on_device
         self.updates = torch.zeros((), device=model.mesh.device)
         self.state: dict[str, Shard] = {
             "updates": Shard.whole(self.updates, model.mesh.layout.ranks)
         }
-        held = {name: shard for name, shard in self.weights.items() if shard.local.numel()}
+        self.names = [name for name in self.weights if name not in leaving_out]
+        held = {name: self.weights[name] for name in self.names if self.weights[name].local.numel()}
         groups = [
             (config.weight_decay, [name for name, w in held.items() if len(w.shape) > 1]),
             (0.0, [name for name, w in held.items() if len(w.shape) <= 1]),

@@ -2,5 +2,6 @@
 
 from .base import Optimizer
 from .elementwise import SGD, AdamW
+from .muon import Muon
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "sgd": SGD}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "muon": Muon, "sgd": SGD}

@@ -8,7 +8,7 @@ from ...common.settings import setting
 @dataclass
 class OptimizerConfig:
     name: str = setting(
-        "adamw", "`optimizer=NAME` sets it.", choices=("adamw", "sgd"), defines_run=True
+        "adamw", "`optimizer=NAME` sets it.", choices=("adamw", "muon", "sgd"), defines_run=True
     )
     lr: float = setting(3e-4, "Peak learning rate.", minimum=0, defines_run=True)
     clip: float = setting(1.0, "Largest gradient norm; 0 is no limit.", minimum=0, defines_run=True)

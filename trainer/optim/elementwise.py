@@ -1,6 +1,6 @@
 """AdamW and SGD, which need nothing from other ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
@@ -13,10 +13,16 @@ from .config import OptimizerConfig
 class AdamW(Optimizer):
     moments = 2
 
-    def __init__(self, config: OptimizerConfig, model: ShardedModel, gates_on_device: bool) -> None:
-        super().__init__(config, model, gates_on_device)
-        self.means = {name: self._add_moment("exp_avg", name) for name in self.weights}
-        self.squares = {name: self._add_moment("exp_avg_sq", name) for name in self.weights}
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        model: ShardedModel,
+        gates_on_device: bool,
+        leaving_out: Container[str] = (),
+    ) -> None:
+        super().__init__(config, model, gates_on_device, leaving_out)
+        self.means = {name: self._add_moment("exp_avg", name) for name in self.names}
+        self.squares = {name: self._add_moment("exp_avg_sq", name) for name in self.names}
 
     def _update(self, gradients: Mapping[str, Tensor], lr: float, gate: dict[str, Tensor]) -> None:
         for decay, names in self.decay_groups:
