@@ -26,6 +26,10 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: in
     return Data(train, description, key, evaluation, evaluation.size, train.size)
 
 
+def is_prepared(config: DataConfig, samples: int | None) -> bool:
+    return False
+
+
 class Windows:
     def __init__(self, tokens: np.ndarray, seq_len: int, seed: int) -> None:
         self.tokens, self.seq_len, self.seed = tokens, seq_len, seed

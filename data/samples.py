@@ -38,6 +38,17 @@ class Data:
     epoch_size: int | None = None  # samples in one pass over the training data
 
 
+@dataclass(frozen=True)
+class Limited:
+    """Samples that give only padding from `size` on."""
+
+    samples: Samples
+    size: int
+
+    def read(self, indices: Sequence[int]) -> Batch:
+        return self.samples.read([index if index < self.size else PADDING for index in indices])
+
+
 def text_batch(inputs: np.ndarray, targets: np.ndarray, starts: np.ndarray | None = None) -> Batch:
     arrays = {"inputs": inputs, "targets": targets} | ({} if starts is None else {"starts": starts})
     return Batch(arrays, int(np.count_nonzero(targets != IGNORE)))

@@ -1,0 +1,57 @@
+"""The folder that holds tokens between runs. Any number of processes and hosts may share it."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from ..common.errors import UserError
+from ..common.files import write_atomically
+
+FORMAT = 1
+
+
+def cache_folder(name: str) -> Path:
+    root = Path(os.environ.get("MYELIN_CACHE") or "~/.cache/myelin").expanduser().absolute()
+    try:
+        (root / name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(error) from error
+    return root / name
+
+
+def unwritable(error: OSError) -> UserError:
+    return UserError(
+        f"The token cache cannot be written: {error}. Make room, or point MYELIN_CACHE at another "
+        "folder. The work done so far is kept."
+    )
+
+
+def key_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def locked(path: Path) -> BaseFileLock:
+    """Waits for as long as it takes. The system frees the lock if its holder dies."""
+    return FileLock(f"{path}.lock", poll_interval=0.25)
+
+
+def read_note(path: Path) -> dict[str, Any] | None:
+    try:
+        note = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged. Delete it, and it will be made again.") from error
+    if note.pop("format") > FORMAT:
+        raise UserError(
+            f"{path} was written by a newer Myelin. Upgrade, or point MYELIN_CACHE elsewhere."
+        )
+    return note
+
+
+def write_note(path: Path, note: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **note}))

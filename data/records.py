@@ -1,0 +1,251 @@
+"""Reads the rows of a local file, and knows the line of each.
+
+`datasets` reads only the Hub for us: its file loaders cannot name a bad line, and they turn text
+such as "NA" or a date into something else.
+"""
+
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ..common.errors import UserError
+
+ROW_LIMIT = 2**27  # characters
+_READ = 2**20
+_FORMATS = {
+    ".jsonl": "lines",
+    ".ndjson": "lines",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".bin": "megatron",
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that are not UTF-8
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class Record:
+    fields: dict[str, Any]
+    file: Path | str
+    number: int
+    unit: str = "line"
+    offset: int = 0  # the byte from which `number` counts
+    continues: bool = False  # a long text file comes in several records
+
+    @property
+    def where(self) -> str:
+        return _where(self.file, self.number, self.unit, self.offset)
+
+
+def format_of(file: Path) -> str:
+    name = file.with_suffix("") if is_compressed(file) else file
+    return _FORMATS.get(name.suffix.lower(), "text")
+
+
+def is_compressed(file: Path) -> bool:
+    return file.suffix.lower() in _OPENERS
+
+
+def has_known_suffix(file: Path) -> bool:
+    return format_of(file) != "text" or is_compressed(file) or file.suffix.lower() == ".txt"
+
+
+def read_records(file: Path, start: int = 0, stop: int | None = None) -> Iterator[Record]:
+    """Of JSON Lines, only the rows that begin between the bytes `start` and `stop`."""
+    kind = format_of(file)
+    with reading(file), _OPENERS.get(file.suffix.lower(), open)(file, "rb") as stream:
+        if kind == "lines":
+            yield from _json_lines(file, stream, start, stop)
+        elif kind in ("parquet", "arrow"):
+            yield from _table(file, stream, kind)
+        else:
+            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+            yield from {"json": _json_values, "csv": _csv}.get(kind, _text)(file, text)
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{file} could not be read: {error}. Repair or remove it.") from error
+
+
+def _open_zstd(file: Path, mode: str) -> IO[bytes]:
+    """The standard library has it only from Python 3.14."""
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(file, "zstd"))
+
+
+_OPENERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def _text(file: Path, text: IO[str]) -> Iterator[Record]:
+    line, block = 1, text.read(_READ)
+    while True:
+        following = text.read(_READ)
+        yield Record({"text": _checked(block, file, line)}, file, line, continues=bool(following))
+        if not following:
+            return
+        line, block = line + block.count("\n"), following
+
+
+def _json_lines(file: Path, stream: IO[bytes], start: int, stop: int | None) -> Iterator[Record]:
+    if start:
+        stream.seek(start - 1)
+        start += len(stream.readline(ROW_LIMIT + 1)) - 1
+    position, number = start, 0
+    while (stop is None or position < stop) and (line := stream.readline(ROW_LIMIT + 1)):
+        position, number = position + len(line), number + 1
+        if len(line) > ROW_LIMIT:
+            raise _too_long(_where(file, number, offset=start))
+        text = line.decode("utf-8", "surrogateescape").removeprefix("\ufeff")
+        if _checked(text, file, number, start).strip():
+            try:
+                value = json.loads(text)
+            except json.JSONDecodeError as error:
+                raise _not_json(_where(file, number, offset=start), error) from error
+            yield _record(value, file, number, start)
+
+
+def _json_values(file: Path, text: IO[str]) -> Iterator[Record]:
+    """An array of rows, or rows one after another, without holding the whole file."""
+    decode = json.JSONDecoder().raw_decode
+    held, at, line, in_array, is_first = "", 0, 1, False, True
+
+    def read_more() -> bool:
+        nonlocal held, at
+        held, at = held[at:], 0
+        if len(held) > ROW_LIMIT:
+            return False
+        more = _checked(text.read(max(_READ, len(held))), file, line + held.count("\n"))
+        held += more
+        return bool(more)
+
+    while at < len(held) or read_more():
+        gap = _BETWEEN_VALUES.match(held, at)
+        assert gap
+        if gap.end() > at:
+            line, at = line + gap[0].count("\n"), gap.end()
+        elif held[at] == ("]" if in_array else "[") and (in_array or is_first):
+            in_array, is_first, at = not in_array, False, at + 1
+        else:
+            try:
+                value, end = decode(held, at)
+            except json.JSONDecodeError as error:
+                where = _where(file, line + held.count("\n", at, error.pos))
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(held) - 16
+                if is_cut and read_more():
+                    continue
+                is_long = len(held) - at > ROW_LIMIT
+                raise _too_long(where) if is_long else _not_json(where, error) from error
+            yield _record(value, file, line)
+            line, at, is_first = line + held.count("\n", at, end), end, False
+    if in_array:
+        raise UserError(f"{_where(file, line)}: the array never ends. Is the file cut short?")
+
+
+def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
+    def lines() -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), 1):
+            if len(line) > ROW_LIMIT:
+                raise _too_long(_where(file, number))
+            yield _checked(line, file, number)
+
+    peeked, all_lines = itertools.tee(lines())
+    header = next(filter(str.strip, peeked), "")
+    del peeked  # or it would keep every line
+    # Spreadsheets save with the separator of their locale. Only the header is free of prose.
+    separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
+    csv.field_size_limit(ROW_LIMIT)
+    rows, names, line = csv.reader(all_lines, delimiter=separator, strict=True), [], 1
+    try:
+        for row in rows:
+            if not any(map(str.strip, row)):
+                pass
+            elif not names:
+                names = [name.strip() for name in row]
+            elif len(row) == len(names):
+                yield Record(dict(zip(names, row, strict=True)), file, line)
+            else:
+                raise csv.Error(f"the row has {len(row)} fields and the header {len(names)}")
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{_where(file, line)}: {error}. The first row must name the columns, and text that "
+            f"holds {separator!r} or a quote must be quoted."
+        ) from error
+
+
+def _table(file: Path, stream: IO[bytes], kind: str) -> Iterator[Record]:
+    from pyarrow import ipc, parquet
+
+    if kind == "parquet":
+        table = parquet.ParquetFile(stream, buffer_size=_READ, pre_buffer=False)
+        batches = table.iter_batches(256, use_threads=False)
+    else:
+        is_file = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        reader: Any = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield Record(row, file, number, "row")
+
+
+def _record(value: Any, file: Path, line: int, offset: int = 0) -> Record:
+    if isinstance(value, dict | str):
+        fields = value if isinstance(value, dict) else {"text": value}
+        return Record(fields, file, line, offset=offset)
+    raise UserError(
+        f'{_where(file, line, offset=offset)}: a row must be an object, such as {{"text": "..."}}. '
+        "If the file is one JSON array, name it .json."
+    )
+
+
+def _checked(text: str, file: Path, line: int, offset: int = 0) -> str:
+    if (not text.isascii() or "\0" in text) and (bad := _NOT_TEXT.search(text)):
+        where = _where(file, line + text.count("\n", 0, bad.start()), offset=offset)
+        raise UserError(
+            f"{where}: this is not UTF-8 text. Save the file as UTF-8 or, if it is no part of "
+            "the corpus, leave it out with a glob such as 'folder/**/*.txt'."
+        )
+    return text
+
+
+def _not_json(where: str, error: json.JSONDecodeError) -> UserError:
+    return UserError(f"{where}: this is not valid JSON ({error.msg}). Repair or remove the row.")
+
+
+def _too_long(where: str) -> UserError:
+    return UserError(f"{where}: the row is over the limit of {ROW_LIMIT >> 20} MiB. Split it.")
+
+
+def _where(file: Path | str, number: int, unit: str = "line", offset: int = 0) -> str:
+    if offset:
+        with Path(file).open("rb") as stream:
+            for done in range(0, offset, _READ):
+                number += stream.read(min(_READ, offset - done)).count(b"\n")
+    return f"{file}, {unit} {number}"

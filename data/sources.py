@@ -1,0 +1,170 @@
+"""From what a user typed to the parts of a corpus: the units in which work is shared and kept."""
+
+import glob
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..common.errors import UserError
+from .cache import key_of
+from .hub import HubSource
+from .records import Record, format_of, has_known_suffix, is_compressed, read_records, reading
+
+PART_BYTES = 2**28
+_DATASETS_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A file, or the bytes of one from `start` to `stop`."""
+
+    file: Path
+    start: int
+    stop: int
+    version: tuple[int, ...]
+
+    def blocks(self) -> Iterator[bytes]:
+        """Every byte that its rows depend on."""
+        is_lines = format_of(self.file) == "lines"
+        with reading(self.file), self.file.open("rb") as stream:
+            stream.seek(max(0, self.start - is_lines))
+            while block := stream.read(min(2**22, self.stop - stream.tell())):
+                yield block
+            if is_lines:
+                yield stream.readline(PART_BYTES)
+
+
+@dataclass(frozen=True)
+class FilePart:
+    extents: tuple[Extent, ...]
+
+    @cached_property
+    def stamp(self) -> str:
+        """Cheap, and differs after any edit, but also after a touch or a move."""
+        return key_of([(str(e.file.absolute()), e.start, e.stop, e.version) for e in self.extents])
+
+    def content_key(self) -> str:
+        """Reads every byte, and differs only after an edit."""
+        from xxhash import xxh3_128
+
+        digest = xxh3_128()
+        for extent in self.extents:
+            digest.update(f"{format_of(extent.file)} {extent.stop - extent.start}".encode())
+            for block in extent.blocks():
+                digest.update(block)
+        return digest.hexdigest()
+
+    def records(self) -> Iterator[Record]:
+        for extent in self.extents:
+            stop = None if is_compressed(extent.file) else extent.stop
+            yield from read_records(extent.file, extent.start, stop)
+
+    def check_unchanged(self) -> None:
+        for extent in self.extents:
+            if _version(extent.file) != extent.version:
+                raise UserError(
+                    f"{extent.file} changed while it was being read. Run again once it is complete."
+                )
+
+
+@dataclass(frozen=True)
+class FileSource:
+    name: str
+    files: list[Path]
+
+    @cached_property
+    def parts(self) -> list[FilePart]:
+        """Small files are grouped, and large ones split where their format allows."""
+        groups: list[list[Extent]] = []
+        room = 0
+        for file in self.files:
+            version, kind = _version(file), format_of(file)
+            size, can_split = version[0], kind in ("lines", "megatron") and not is_compressed(file)
+            step = PART_BYTES if can_split else max(1, size)
+            for start in range(0, size, step):
+                extent = Extent(file, start, min(size, start + step), version)
+                room -= extent.stop - start
+                if room < 0 or kind == "megatron":
+                    groups.append([])
+                    room = -1 if kind == "megatron" else PART_BYTES - (extent.stop - start)
+                groups[-1].append(extent)
+        return [FilePart(tuple(group)) for group in groups]
+
+    @property
+    def stamp(self) -> str:
+        return key_of([part.stamp for part in self.parts])
+
+    def records(self) -> Iterator[Record]:
+        for part in self.parts:
+            yield from part.records()
+
+    def first(self) -> Record | None:
+        """None also for files that hold tokens rather than rows."""
+        return None if format_of(self.files[0]) == "megatron" else next(self.records(), None)
+
+    def without(self, others: Collection[Path]) -> "FileSource":
+        excluded = {file.resolve() for file in others}
+        return FileSource(self.name, [f for f in self.files if f.resolve() not in excluded])
+
+
+Source = FileSource | HubSource
+
+
+def find_source(paths: Sequence[str], key: str) -> Source:
+    """Several local paths make one source. `key` is the setting that named them."""
+    files: list[Path] = []
+    for typed in paths:
+        path = Path(typed).expanduser()
+        found = _files(path)
+        is_local = has_known_suffix(path) or Path(typed.partition("/")[0]).exists()
+        if not found and not is_local and (hub := HubSource.parse(typed, key)):
+            if len(paths) > 1:
+                raise UserError(f"{key} mixes {typed} from the Hub with others. Set data.weights.")
+            return hub
+        if not found:
+            hint = "" if path.is_absolute() else f", which starts from {Path.cwd()}"
+            problem = "is an empty folder" if path.is_dir() else "matches no file"
+            raise UserError(f"{key}={typed} {problem}. Check the path{hint}.")
+        files += found
+    return FileSource(", ".join(paths), list(dict.fromkeys(files)))
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        matches = [str(path)]
+    elif path.exists():
+        return [_tokens_beside(path)]
+    elif Path(f"{path}.idx").exists():  # Megatron names its pair of files by their prefix
+        return [Path(f"{path}.bin")]
+    else:
+        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207
+    files = {_tokens_beside(file) for match in matches for file in _walk(Path(match))}
+    if any(format_of(file) == "arrow" for file in files):
+        files = {file for file in files if file.name not in _DATASETS_METADATA}
+    return sorted(files)
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    """Leaves out what is hidden. Unlike a glob, it does not pass over what it cannot list."""
+    if not path.is_dir():
+        yield path
+        return
+    with reading(path), os.scandir(path) as entries:
+        names = [entry.name for entry in entries]
+    for name in names:
+        if not name.startswith((".", "__pycache__", "__MACOSX")):
+            yield from _walk(path / name)
+
+
+def _tokens_beside(file: Path) -> Path:
+    suffix = {".idx": ".bin", ".IDX": ".BIN"}.get(file.suffix)
+    return file.with_suffix(suffix) if suffix else file
+
+
+def _version(file: Path) -> tuple[int, ...]:
+    """The change time catches an edit that keeps the size and restores the modification time."""
+    with reading(file):
+        status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
