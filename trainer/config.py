@@ -10,7 +10,7 @@ from typing import Any
 from ..common.errors import UserError
 from ..common.settings import setting, walk
 from ..data.config import DataConfig
-from ..models.config import ModelConfig
+from ..models.config import ModelConfig, brings_shape
 from ..parallel.config import ParallelConfig
 from .checkpoint.config import CheckpointConfig, RunConfig
 from .cluster_config import ClusterConfig
@@ -127,11 +127,9 @@ class Config:
         """Checks every value, and fills in those that follow from others."""
         for key, declared, value in walk(self):
             declared.check(key, value)
-        if self.model.pretrained:
-            self.model.config = None
-            if not self.data.synthetic:
-                self.data.tokenizer = self.data.tokenizer or self.model.pretrained
-        self.model.check()
+        self.model.complete()
+        if brings_shape(self.model.pretrained) and not self.data.synthetic:
+            self.data.tokenizer = self.data.tokenizer or self.model.pretrained
         self.data.check()
         self.train.skipped()
         if self.checkpoint.every is None:

@@ -23,6 +23,7 @@ from .status import Status
 from .step import TrainStep
 from .stop import Signals, Stop
 from .watchdog import Watchdog
+from .weights import record_model
 from .world import World
 
 
@@ -69,6 +70,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         mesh = Mesh(setup.layout, device)
         step = TrainStep(setup, config.optimizer, backend, mesh)
         done = resume(config, data.fingerprint, step.state(), backend, world)
+        world.on_main(lambda: record_model(config, setup))
         folder.begin(done)
         set_starting_weights(config.model, config.seed, step.model, resumed=done > 0)
         loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
@@ -81,6 +83,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         stop = Stop(config.run_dir, config.train.max_minutes, signals, world)
         watchdog = Watchdog(config.run_dir, config.run.hang_seconds, world, folder.record_failure)
         parts.enter_context(watchdog.watching())
+        report.probes.append(step.metrics)
         report.begin(data, done)
         yield Job(
             config,

@@ -33,7 +33,8 @@ class Results:
                 continue
             log.warning(
                 f"Step {step} was skipped, and changed nothing: its loss is {loss:.4g} and its "
-                f"gradient norm {norm:.4g}."
+                f"gradient norm {norm:.4g}. `myelin prepare --step {step}` with this run's "
+                "settings shows its samples."
             )
             self._in_a_row.append(step)
             if len(self._in_a_row) == self._limit:

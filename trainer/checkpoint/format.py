@@ -9,7 +9,8 @@ and beside those, what DCP lacks:
 
     index.jsonl     line R lists rank R's chunks, each with a checksum
     config.yaml     the run's settings
-    manifest.json   the format, the step, and the checksums of the three small files
+    model.json      the model's shape
+    manifest.json   the format, the step, and the checksums of the small files
 """
 
 import json
@@ -23,7 +24,8 @@ import xxhash
 from ...common.errors import UserError
 
 FORMAT = 1
-MANIFEST, INDEX, CONFIG, DCP_METADATA = "manifest.json", "index.jsonl", "config.yaml", ".metadata"
+MANIFEST, INDEX, DCP_METADATA = "manifest.json", "index.jsonl", ".metadata"
+CONFIG, MODEL = "config.yaml", "model.json"  # as in the run folder
 KEEP = "keep"  # a checkpoint that holds a file of this name is never pruned
 
 Checksum = xxhash.xxh3_64

@@ -21,6 +21,7 @@ from .format import (
     INDEX,
     KEEP,
     MANIFEST,
+    MODEL,
     Checksum,
     Manifest,
     data_file,
@@ -128,6 +129,8 @@ class Checkpoints:
         # Chunks lie in the same places in every save, and rebuilding this would hog the GIL.
         self._metadata = self._metadata or dcp_metadata(index)
         files = {INDEX: index, DCP_METADATA: self._metadata, CONFIG: to_yaml(self.config).encode()}
+        if (model := self.config.run_dir / MODEL).exists():
+            files[MODEL] = model.read_bytes()
         checksums = {name: Checksum(content).hexdigest() for name, content in files.items()}
         files[MANIFEST] = Manifest(step, self.fingerprint, checksums).encode()
         for name, content in (files | ({KEEP: b""} if milestone else {})).items():
