@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 demo: .venv/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 train.py recipe=tiny device=cpu run.dir=outputs/demo
-	$(BIN)/myelin generate outputs/demo --prompt 'def '
+	$(BIN)/myelin generate outputs/demo --prompt 'def ' --temperature 0.7
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2

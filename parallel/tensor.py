@@ -61,12 +61,12 @@ def _on_all_tokens(group: Group, forward: Callable[..., Tensor], x: Tensor, *res
     return group.scatter_sum(forward(group.gather(x), *rest))
 
 
-def _column(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
+def split_columns(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
     for name in ("weight", "bias", "lora_B"):
         split_parameter(layer, name, 0, mesh)
 
 
-def _row(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
+def split_rows(layer: nn.Module, mesh: DeviceMesh, group: Group) -> None:
     for name in ("weight", "lora_A"):
         split_parameter(layer, name, 1, mesh)
     if layer._parameters.get("bias") is not None:  # every rank adds it to its partial sum
@@ -94,4 +94,4 @@ def _head(head: Any, mesh: DeviceMesh, group: Group) -> None:
     wrap_forward(head, lambda forward, hidden, *rest: forward(group.gather(hidden), *rest))
 
 
-_STYLES = {"column": _column, "row": _row, "embedding": _embedding, "head": _head}
+_STYLES = {"column": split_columns, "row": split_rows, "embedding": _embedding, "head": _head}
