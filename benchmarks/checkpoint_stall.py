@@ -60,9 +60,9 @@ def main() -> None:
     checkpoints.prepare()
     theirs, peer_folder = {name: for_dcp(name) for name in state}, config.run_dir / "dcp"
     group = {"process_group": world.hosts, "no_dist": world.size == 1}
-    # DCP at its best: the faster of its default and four threads, and staging buffers reused.
-    stager = dcp.FileSystemWriter(peer_folder, cache_staged_state_dict=True)
     pinned, sources = backend.pins_memory, [shard.local for shard in state.values()]
+    # DCP at its best: the faster of one and four threads, and buffers reused where it can pin them.
+    stager = dcp.FileSystemWriter(peer_folder, cache_staged_state_dict=pinned)
     buffers = [torch.zeros(t.shape, dtype=t.dtype, pin_memory=pinned) for t in sources]
     seconds: dict[str, list[float]] = {}
 

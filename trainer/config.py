@@ -131,6 +131,7 @@ class Config:
         if brings_shape(self.model.pretrained) and not self.data.synthetic:
             self.data.tokenizer = self.data.tokenizer or self.model.pretrained
         self.data.check()
+        self.checkpoint.check()
         self.train.skipped()
         if self.checkpoint.every is None:
             self.checkpoint.every = 0 if self.data.synthetic else 500

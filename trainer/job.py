@@ -10,6 +10,7 @@ from ..data.samples import Data
 from ..parallel.mesh import Mesh
 from . import console
 from .backends.base import Backend
+from .checkpoint.mirror import mirroring
 from .checkpoint.resume import resume
 from .checkpoint.store import Checkpoints
 from .config import Config
@@ -64,19 +65,22 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
     device = backend.start(world)
     torch.manual_seed(config.seed)
     with Signals() as signals, open_run_folder(config, world) as folder, ExitStack() as parts:
+        status = folder.status
         parts.enter_context(closing(report))
         if world.is_main:
             console.copy_console_to(config.run_dir / "logs/train.log")
         mesh = Mesh(setup.layout, device)
         step = TrainStep(setup, config.optimizer, backend, mesh)
+        update_mirror = parts.enter_context(mirroring(config, data.fingerprint, status, world))
         done = resume(config, data.fingerprint, step.state(), backend, world)
         world.on_main(lambda: record_model(config, setup))
-        folder.begin(done)
+        folder.begin(done, tokenizer)
         set_starting_weights(config.model, config.seed, step.model, resumed=done > 0)
         loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
 
         checkpoints = Checkpoints(config, data.fingerprint, step.state, backend, world)
-        checkpoints.on_publish.append(lambda _: folder.record())
+        checkpoints.on_publish += [folder.record, update_mirror]
+        update_mirror()  # an earlier job may have ended in mid-upload
         parts.enter_context(checkpoints.finishing())
         if config.checkpoint.every and done < config.train.steps:
             checkpoints.prepare()
@@ -94,7 +98,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
             step,
             checkpoints,
             report,
-            folder.status,
+            status,
             stop,
             watchdog,
         )

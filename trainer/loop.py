@@ -21,7 +21,8 @@ def train(job: Job) -> None:
 
     batches = (range((k - 1) * batch, k * batch) for k in chain(*runs))
     shares = job.loader.shares(job.data.train, batches)
-    results, last, stop = Results(config.train.max_non_finite), runs[-1][-1], ""
+    results = Results(config.train.max_non_finite, config.run_dir)
+    last, stop = runs[-1][-1], ""
     meter.start()
     with progress_bar(status.step, last, job.world.is_main) as advance:
         for step, share in zip(chain(*runs), shares, strict=True):

@@ -1,10 +1,13 @@
 """Names the steps that the optimizer skipped on the device, and ends a run that keeps skipping."""
 
 import math
+import shlex
+from pathlib import Path
 
 from torch import Tensor
 
 from ..common.errors import UserError
+from .checkpoint.format import CONFIG
 from .console import log
 
 _MOST_UNREAD = 1000  # steps; bounds the waste of a diverged run that neither logs nor saves
@@ -13,8 +16,10 @@ _MOST_UNREAD = 1000  # steps; bounds the waste of a diverged run that neither lo
 class Results:
     """Each step's loss and gradient norm stay on the device until it is waited for anyway."""
 
-    def __init__(self, max_non_finite: int) -> None:
-        self._limit, self._in_a_row = max_non_finite, []
+    def __init__(self, max_non_finite: int, run_dir: Path) -> None:
+        self._limit = max_non_finite
+        self._show = f"myelin prepare --config-file {shlex.quote(str(run_dir / CONFIG))}"
+        self._in_a_row: list[int] = []
         self._unread: list[tuple[int, Tensor]] = []
         self._latest = (math.nan, math.nan)
 
@@ -33,8 +38,7 @@ class Results:
                 continue
             log.warning(
                 f"Step {step} was skipped, and changed nothing: its loss is {loss:.4g} and its "
-                f"gradient norm {norm:.4g}. `myelin prepare --step {step}` with this run's "
-                "settings shows its samples."
+                f"gradient norm {norm:.4g}. To see its samples: {self._show} --step {step}"
             )
             self._in_a_row.append(step)
             if len(self._in_a_row) == self._limit:

@@ -13,7 +13,8 @@ from pathlib import Path
 from ..common.errors import UserError
 from ..common.files import write_atomically
 from ..common.settings import walk
-from .checkpoint.format import CONFIG, saved_checkpoints
+from ..data.tokenizer import Tokenizer
+from .checkpoint.format import CONFIG, MODEL, saved_checkpoints
 from .compose import load, to_yaml
 from .config import Config
 from .console import log
@@ -24,7 +25,9 @@ from .world import World
 
 # Whether these may change is for a checkpoint to say: a run can be extended, and a corpus moved.
 LENGTH, DATA_PATHS = ("train.steps", "train.epochs"), ("data.path", "data.eval_path")
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_METRICS, _TOKENIZER = "metrics.jsonl", "tokenizer"
+_REPLACED = (CONFIG, MODEL, _METRICS, _TOKENIZER)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK_SECONDS = 2  # a job that was just killed holds its lock a moment longer
 
 
@@ -33,12 +36,19 @@ class RunFolder:
         self.config, self.world, self.path = config, world, config.run_dir
         self.status = Status()
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, tokenizer: Tokenizer | None) -> None:
         """Call once nothing can refuse the run any more. It goes on after `step`."""
         self.status.step = self.status.resumed_from = step
-        if self.world.is_main:
-            write_atomically(self.path / CONFIG, to_yaml(self.config))
-            self.record()
+        if not self.world.is_main:
+            return
+        write_atomically(self.path / CONFIG, to_yaml(self.config))
+        copy = self.path / _TOKENIZER
+        source = tokenizer and tokenizer.folder
+        if not step and not (source and source.resolve().is_relative_to(copy.resolve())):
+            shutil.rmtree(copy, ignore_errors=True)  # of an attempt that may have used another
+        if tokenizer:
+            tokenizer.save(copy)
+        self.record()
 
     def record(self, afresh: bool = False) -> None:
         self.status.saved_step = max(saved_checkpoints(self.path), default=0)
@@ -50,8 +60,8 @@ class RunFolder:
         with suppress(OSError):  # the disk may be the failure
             self.record()
 
-    def _claim(self, held: ExitStack) -> None:
-        try:
+    def _claim(self, held: ExitStack) -> Status:
+        with _explaining_no_access(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             _lock(self.path, held)
             check_run_folder(self.config)
@@ -59,17 +69,14 @@ class RunFolder:
             shutil.rmtree(self.path / STACKS, ignore_errors=True)
             self.status.resumed_from = max(saved_checkpoints(self.path), default=0)
             self.record(afresh=True)
-        except OSError as error:
-            raise UserError(
-                f"run.dir={self.path} cannot be written: {error}. Choose another run.dir."
-            ) from error
+        return self.status
 
 
 @contextmanager
 def open_run_folder(config: Config, world: World) -> Iterator[RunFolder]:
     folder = RunFolder(config, world)
     with ExitStack() as held:
-        world.on_main(lambda: folder._claim(held))
+        folder.status = world.on_main(lambda: folder._claim(held))
         try:
             with _explaining_a_full_disk(folder.path):
                 world.on_all(lambda: _check_shared(folder.path, world))
@@ -83,35 +90,41 @@ def open_run_folder(config: Config, world: World) -> Iterator[RunFolder]:
             folder.record_failure("SIGINT", "stopped")
             raise
         except BaseException as error:
-            folder.record_failure(f"rank {world.rank}: {error!r}")
+            folder.record_failure(f"on rank {world.rank}: {error!r}")
             raise
 
 
 def check_run_folder(config: Config, length_is_known: bool = True) -> None:
     """Refuses a folder in which this run would replace anything but its own unsaved steps."""
     folder = config.run_dir
-    has_checkpoints = bool(saved_checkpoints(folder))
-    if (lost := read_status(folder / STATUS).get("saved_step")) and not has_checkpoints:
+    with _explaining_no_access(folder):
+        has_checkpoints, status = bool(saved_checkpoints(folder)), read_status(folder / STATUS)
+        present = [name for name in _REPLACED if (folder / name).exists()]
+        has_metrics = _METRICS in present and (folder / _METRICS).stat().st_size > 0
+    if (lost := status.get("saved_step")) and not has_checkpoints:
         raise UserError(
             f"run.dir={folder} had a checkpoint of step {lost:,}, and now has none. Put it back in "
             "checkpoints/ to resume, or remove the folder to start afresh."
         )
-    metrics = folder / "metrics.jsonl"
-    has_metrics = os.path.isfile(metrics) and metrics.stat().st_size > 0  # noqa: PTH113
-    is_ours = bool(read_status(folder / STATUS))
-    has_config = os.path.isfile(folder / CONFIG)  # noqa: PTH113 (pathlib raises if forbidden)
-    if not (has_metrics or (has_config and (has_checkpoints or not is_ours))):
-        return
+    if has_checkpoints:
+        with suppress(_NoRun):  # each checkpoint has a copy, which is compared when it is restored
+            check_same_run(_saved_config(folder, present), config, but_for=LENGTH + DATA_PATHS)
+    elif has_metrics or (present and "state" not in status):
+        check_same_run(_saved_config(folder, present), config, () if length_is_known else LENGTH)
+
+
+class _NoRun(UserError):
+    """The folder has no settings that we can read."""
+
+
+def _saved_config(folder: Path, present: list[str]) -> Config:
     try:
-        saved = load(folder / CONFIG)
-    except UserError as error:
-        if has_checkpoints:  # each has a copy, which is compared when it is restored
-            return
-        raise UserError(
-            f"run.dir={folder} holds files that are not a Myelin run's. Choose another run.dir."
+        return load(folder / CONFIG)
+    except Exception as error:  # it may be any file of that name
+        raise _NoRun(
+            f"run.dir={folder} holds {', '.join(present)}, but is not a Myelin run's folder. "
+            "Choose another run.dir."
         ) from error
-    undecided = LENGTH + DATA_PATHS if has_checkpoints else () if length_is_known else LENGTH
-    check_same_run(saved, config, but_for=undecided)
 
 
 def check_same_run(saved: Config, given: Config, but_for: Collection[str]) -> None:
@@ -179,9 +192,19 @@ def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in DISK_FULL:
+        if error.errno not in _DISK_FULL:
             raise
         raise UserError(
             f"There is no room left for run.dir={folder} ({error.strerror}). Its checkpoints are "
             "unharmed. Free some space, and the same command resumes the run."
+        ) from error
+
+
+@contextmanager
+def _explaining_no_access(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"run.dir={folder} cannot be written: {error}. Choose another run.dir."
         ) from error

@@ -47,14 +47,14 @@ def run_processes(config: Config, environments: Sequence[dict[str, str]]) -> tup
             error_file.parent.mkdir()
             environment = {**os.environ, **environment, ERROR_FILE: str(error_file)}
             children.append(subprocess.Popen(command, env=environment))
-        outcome = _supervise(children)
+        outcome = _supervise(children, int(environments[0].get("RANK", 0)))
         for error_file in error_files:
             if mistake := reported_mistake(error_file):
                 raise mistake
         return outcome
 
 
-def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> tuple[int, bool]:
+def _supervise(children: Sequence[subprocess.Popen[bytes]], first_rank: int) -> tuple[int, bool]:
     def forward(number: int) -> None:
         for child in children:
             child.send_signal(number)
@@ -77,5 +77,5 @@ def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> tuple[int, bool]:
     code, index = min(((code, i) for i, code in enumerate(codes) if code), default=(0, 0))
     if code < 0 and not signals.received:
         name = signal.Signals(-code).name
-        print(f"myelin: local rank {index} was killed by {name}", file=sys.stderr)
+        print(f"myelin: rank {first_rank + index} was killed by {name}", file=sys.stderr)
     return (128 - code if code < 0 else code), bool(signals.received)

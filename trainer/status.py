@@ -30,7 +30,7 @@ class Status:
 
     def write(self, run_dir: Path | None, afresh: bool = False) -> None:
         """The first failure is the cause of the others, so only a fresh start replaces it."""
-        fields = {"format": 1, **asdict(self), "progressed": self.saved_step > self.resumed_from}
+        fields = {"format": 1, **asdict(self)}
         for name in filter(None, (os.environ.get(STATUS_FILE), run_dir and run_dir / STATUS)):
             if afresh or read_status(Path(name)).get("state") not in _FAILED:
                 write_atomically(Path(name), json.dumps(fields) + "\n")

@@ -1,5 +1,6 @@
 """Requests to stop, and the ranks' agreement on the step at which they do."""
 
+import math
 import os
 import signal
 import time
@@ -7,8 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
-
-import psutil
 
 from .world import World
 
@@ -28,6 +27,7 @@ _REASONS = (
     SAVE_FAILED,
 )
 _POLL_SECONDS = 1
+_STARTED = time.monotonic()  # this module is imported before torch is
 _LAUNCHER = os.getppid() if "TORCHELASTIC_ERROR_FILE" in os.environ else None
 
 
@@ -70,8 +70,7 @@ class Stop:
         self._signals, self._world = signals, world
         files = {"stop file": run_dir / STOP, STOP_FILE: os.environ.get(STOP_FILE)}
         self._files = {why: Path(file) for why, file in files.items() if file and world.is_main}
-        age = time.time() - psutil.Process().create_time()
-        self._deadline = None if minutes is None else time.monotonic() - age + 60 * minutes
+        self._deadline = _STARTED + 60 * (math.inf if minutes is None else minutes)
         self._next_poll, self._polled = 0.0, ""
         self._vote: Any = None
         signals.listen(self._acknowledge)
@@ -99,7 +98,7 @@ class Stop:
 
     def _poll(self) -> str:
         now = time.monotonic()
-        if self._deadline is not None and now >= self._deadline:
+        if now >= self._deadline:
             return TIME_LIMIT
         if now >= self._next_poll and not self._polled:
             self._next_poll = now + _POLL_SECONDS

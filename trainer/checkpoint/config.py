@@ -1,7 +1,9 @@
 """The `checkpoint` and `run` sections."""
 
+import re
 from dataclasses import dataclass
 
+from ...common.errors import UserError
 from ...common.settings import setting
 
 
@@ -14,6 +16,18 @@ class CheckpointConfig:
     keep_every: int = setting(
         0, "Steps between milestones: checkpoints that are kept for good. 0 is none.", minimum=0
     )
+    mirror: str | None = setting(
+        None,
+        "`s3://BUCKET/PREFIX` that keeps a copy of the checkpoints. A run folder that is behind "
+        "it resumes from there.",
+        as_typed=True,
+    )
+
+    def check(self) -> None:
+        if self.mirror and not re.match(r"s3://[^/]+", self.mirror):
+            raise UserError(
+                f"checkpoint.mirror={self.mirror} is not valid. Write s3://BUCKET/PREFIX."
+            )
 
 
 @dataclass

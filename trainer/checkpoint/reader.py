@@ -140,6 +140,8 @@ class Checkpoint:
             with (self.folder / name).open("rb") as file:
                 yield file
         except (FileNotFoundError, NotADirectoryError):
+            if not self.folder.exists():
+                raise Damaged(f"{self.folder} is gone. Its run may have just pruned it.") from None
             raise Damaged(f"{self.folder} is damaged: {name} is missing.") from None
         except PermissionError:
             raise UserError(f"{self.folder / name} cannot be read. Check its owner.") from None

@@ -47,8 +47,8 @@ class Checkpoints:
         self.config, self.fingerprint, self.state = config, fingerprint, state
         self.backend, self.world = backend, world
         self.folder = config.run_dir / "checkpoints"
-        # Called on rank 0's writer thread with each new checkpoint, before old ones are pruned.
-        self.on_publish: list[Callable[[Path], None]] = []
+        # Called on rank 0's writer thread after each new checkpoint, before old ones are pruned.
+        self.on_publish: list[Callable[[], object]] = []
         self.error: BaseException | None = None
         self._snapshot: Snapshot | None = None
         self._thread: threading.Thread | None = None
@@ -137,10 +137,10 @@ class Checkpoints:
             (self._draft / name).write_bytes(content)
             _sync(self._draft / name)
         _sync(self._draft)
-        published = self._draft.rename(self.folder / f"step-{step}")
+        self._draft.rename(self.folder / f"step-{step}")
         _sync(self.folder)
         for hook in self.on_publish:
-            hook(published)
+            hook()
         self._prune()
 
     def _prune(self) -> None:

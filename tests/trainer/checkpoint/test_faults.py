@@ -79,7 +79,7 @@ def test_a_step_that_is_not_finite_on_one_rank_changes_nothing_and_is_named():
 
 
 def test_results_are_not_read_between_log_lines():
-    results = Results(max_non_finite=5)
+    results = Results(max_non_finite=5, run_dir=Path("run"))
     for step in range(1, 101):
         results.add(step, torch.zeros(2, device="meta"))
     with pytest.raises(NotImplementedError, match="meta"):
@@ -93,8 +93,8 @@ def fail(_share):
 def test_a_rank_that_fails_is_named_and_the_save_under_way_is_kept():
     train("run", ranks=2, faults={(1, 5): fail}, code=1)
     assert status("run")["state"] == "crashed"
-    assert status("run")["reason"].startswith("rank 1: MemoryError")
-    assert saved_steps("run") == [4] and status("run")["progressed"]
+    assert status("run")["reason"].startswith("on rank 1: MemoryError")
+    assert saved_steps("run") == [4] and status("run")["saved_step"] == 4
 
 
 def hang(_share):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.runs import assert_identical, contents, losses, saved_steps, state, status, train
-from tests.support.steps import assert_close
+from tests.support.steps import MOE, assert_close
 
 
 def flip_a_bit(file):
@@ -26,13 +26,24 @@ def test_a_run_goes_on_across_layouts(uninterrupted):
         "step": 6,
         "resumed_from": 3,
         "saved_step": 6,
-        "progressed": True,
     }
     train("run", "train.micro_batch=1", "parallel.replicate=3", ranks=3)
     assert_close(dict(losses("run")), dict(losses(uninterrupted)))
     ours, expected = state("run"), state(uninterrupted)
     del ours["random.host"], expected["random.host"]
     assert_close(ours, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_experts_and_muon_go_on_across_pipelines():
+    """Stages hold different tensors, and both ends the tied embedding."""
+    model = [*MOE.split(), "optimizer=muon", "model.config.tie_word_embeddings=true"]
+    pipeline = [*model, "parallel.pp=2", "parallel.ep=2", "train.micro_batch=1"]
+    train("whole", *model)
+    train("run", *model, "train.stop_at=4")
+    train("run", *pipeline, "train.stop_at=8", ranks=4)
+    train("run", *model, "parallel.cp=2", ranks=2)
+    assert_close(dict(losses("run")), dict(losses("whole")), 1e-4)
 
 
 def draw_by_rank(share):
@@ -121,7 +132,7 @@ def test_skipping_goes_back_once_and_equals_never_having_trained_there(run):
 
 def test_a_run_extends_but_does_not_shrink(run):
     assert "already finished at step 12" in train(run)
-    assert not status(run)["progressed"]
+    assert status(run)["resumed_from"] == status(run)["saved_step"] == 12
     output = train(run, "train.steps=20")
     assert "Extending the run from 12 to 20 steps" in output
     assert "at step 12 to 0.004 at the next" in output

@@ -34,7 +34,7 @@ def test_metrics_without_checkpoints_are_guarded_too(run, other):
         check_run_folder(settings(run, other))
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "model.json", "tokenizer"])
 @pytest.mark.parametrize("content", ["mine: 1\n", "- a list\n", "{ not yaml"])
 def test_someone_elses_files_are_not_replaced(tmp_path, name, content):
     (tmp_path / name).write_text(content)
