@@ -1,72 +1,191 @@
 """Opens the text that a `data` section names, tokenizing it on first use."""
 
-import glob
-import hashlib
-import os
-from collections.abc import Sequence
-from pathlib import Path
+import logging
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
-from filelock import FileLock
 
 from ..common.errors import UserError
+from .cache import key_of
 from .config import DataConfig
-from .samples import IGNORE, PADDING, Batch, Data, text_batch
-from .tokenizer import Tokenizer
+from .documents import Encoder
+from .hub import HubSource
+from .order import Interleaving, block_around, shuffled, shuffled_in_blocks
+from .packing import Packed, Windows, held_out_spans, spans_around
+from .samples import Data
+from .sources import FileSource, Source, find_source
+from .store import Store, Stored
+from .tokenizer import Tokenizer, load_tokenizer
+
+log = logging.getLogger("myelin")
+
+_SAMPLING = 1  # raise it with any change to which tokens a sample gets
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One source's place in the run."""
+
+    source: Source
+    samples: int | None  # that the run takes of it, if that is known
+    held_out: int  # sequences
+
+    def store(self, encoder: Encoder, seq_len: int) -> Store:
+        if self.samples is None:
+            return Store(self.source, encoder)
+        # Each held-out span costs training its own tokens and one more.
+        windows = block_around(max(0, self.samples - 1)).stop + self.held_out
+        return Store(self.source, encoder, windows * seq_len + self.held_out + 1)
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: int | None) -> Data:
     """Every rank calls this. `samples` is how many the run will read, if that is known."""
-    assert config.path
-    tokens, key = _tokens(config.path, tokenizer)
-    held_out = max(len(tokens) // 100, config.seq_len + 1)
-    train = Windows(tokens[:-held_out], config.seq_len, seed)
-    evaluation = Windows(tokens[-held_out:], config.seq_len, seed)
-    description = f"{config.path}: {len(tokens):,} tokens"
-    return Data(train, description, key, evaluation, evaluation.size, train.size)
+    shares, evaluation = _find_sources(config, samples)
+    encoder = Encoder(tokenizer, config)
+    for source in filter(None, [evaluation, *(share.source for share in shares)]):
+        if record := source.first():
+            encoder.text_of(record)  # a wrong column is refused before hours of work on the others
+
+    def prepared(store: Store) -> Stored:
+        return _checked(store.prepare(), store.source, tokenizer, config)
+
+    held_out = []
+    if evaluation:
+        tokens = prepared(Store(evaluation, encoder)).tokens
+        held_out = [Windows(tokens, [range(tokens.size)], config.seq_len)]
+    parts = [
+        _Split(share, prepared(share.store(encoder, config.seq_len)), config, tokenizer.eos, seed)
+        for share in shares
+    ]
+    held_out = held_out or [part.held_out for part in parts]
+    firsts = [0, *accumulate(windows.size for windows in held_out)]
+    mixture = Interleaving(config.weights or [1])
+
+    def training_window(index: int) -> np.ndarray:
+        number, index = mixture.locate(index)
+        return parts[number].window(index)
+
+    def held_out_window(index: int) -> np.ndarray:
+        number = bisect_right(firsts, index) - 1
+        return held_out[number][index - firsts[number]]
+
+    isolating = tokenizer if config.isolate_documents else None
+    described = [part.describe(with_epochs=len(parts) > 1) for part in parts]
+    described.append(f"{sum(windows.token_count for windows in held_out):,} held out")
+    settings = (_SAMPLING, seed, config.seq_len, config.isolate_documents, mixture.shares)
+    return Data(
+        Packed(training_window, config.seq_len, isolating),
+        "; ".join(described),
+        key_of(settings, [part.fingerprint for part in parts]),
+        Packed(held_out_window, config.seq_len, isolating) if firsts[-1] else None,
+        firsts[-1],
+        parts[0].train.size if len(parts) == 1 and parts[0].is_complete else None,
+    )
 
 
 def is_prepared(config: DataConfig, samples: int | None) -> bool:
-    return False
+    """Whether `open_corpus` would find its tokens. Asks the Hub for no data set."""
+    shares, evaluation = _find_sources(config, samples)
+    shares += [_Share(evaluation, None, 0)] if evaluation else []
+    if any(isinstance(s.source, HubSource) and not s.source.is_pinned for s in shares):
+        return False
+    assert config.tokenizer
+    encoder = Encoder(load_tokenizer(config.tokenizer), config)
+    return all(share.store(encoder, config.seq_len).find() for share in shares)
 
 
-class Windows:
-    def __init__(self, tokens: np.ndarray, seq_len: int, seed: int) -> None:
-        self.tokens, self.seq_len, self.seed = tokens, seq_len, seed
-        self.size = (len(tokens) - 1) // seq_len
+class _Split:
+    """A source's tokens, as windows to train on and windows held out."""
 
-    def read(self, indices: Sequence[int]) -> Batch:
-        inputs = np.zeros((len(indices), self.seq_len), np.int32)
-        targets = np.full_like(inputs, IGNORE)
-        for row, index in enumerate(indices):
-            if index != PADDING:
-                epoch, position = divmod(index, self.size)
-                order = np.random.default_rng([self.seed, epoch]).permutation(self.size)
-                window = self.tokens[order[position] * self.seq_len :][: self.seq_len + 1]
-                inputs[row], targets[row] = window[:-1], window[1:]
-        return text_batch(inputs, targets)
+    def __init__(
+        self, share: _Share, stored: Stored, config: DataConfig, eos: int, seed: int
+    ) -> None:
+        self.share, self.is_complete, self.seed = share, stored.is_complete, seed
+        tokens, streams = stored.tokens, isinstance(share.source, HubSource)
+        # A stream's samples must not depend on how much of it is here: only its head is certain.
+        fixed = tokens.shards[:1] if streams else tokens.shards
+        region = sum(shard.tokens for shard in fixed)
+        spans = held_out_spans(tokens, region, share.held_out, config.seq_len, eos)
+        self.held_out = Windows(tokens, spans, config.seq_len)
+        self.train = Windows(tokens, spans_around(spans, tokens.size), config.seq_len)
+        self.fingerprint = key_of(
+            [shard.digest for shard in fixed],
+            [(span.start, span.stop) for span in spans],
+            share.source.stamp if streams else None,
+        )
+        self._order = shuffled_in_blocks if streams else shuffled
 
-
-def _tokens(path: str, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:
-    pattern = f"{glob.escape(path)}/**/*" if Path(path).is_dir() else path
-    files = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))  # noqa: PTH207
-    if not files:
-        raise UserError(f"data.path={path} matches no file. Check the path.")
-    stamps = [(file, Path(file).stat().st_size, Path(file).stat().st_mtime_ns) for file in files]
-    key = hashlib.sha256(repr((stamps, tokenizer.name)).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("MYELIN_CACHE", Path.home() / ".cache/myelin"))
-    cache.mkdir(parents=True, exist_ok=True)
-    store = cache / f"{key}.bin"
-    with FileLock(store.with_suffix(".lock")):
-        if not store.exists():
-            from datasets import load_dataset
-
-            rows = load_dataset(
-                "text", data_files=files, sample_by="document", split="train", streaming=True
+    def window(self, index: int) -> np.ndarray:
+        if not self.is_complete and block_around(index).stop > self.train.size:
+            raise UserError(
+                f"Only the tokens for train.steps were taken from {self.share.source.name}, and "
+                "this sample lies past them. Raise train.steps."
             )
-            with store.with_suffix(".part").open("wb") as out:
-                for batch in rows.iter(64):
-                    for ids in tokenizer.encode(batch["text"]):
-                        np.array([*ids, tokenizer.eos], np.int32).tofile(out)
-            store.with_suffix(".part").rename(store)
-    return np.memmap(store, np.int32, "r"), key
+        return self.train[self._order(index, self.train.size, self.seed)]
+
+    def describe(self, with_epochs: bool) -> str:
+        text = f"{self.share.source.name}: {self.train.token_count:,} tokens"
+        if not self.is_complete:
+            text += " streamed (under 1 epoch)"
+        elif with_epochs and self.share.samples is not None:
+            text += f" ({self.share.samples / self.train.size:.3g} epochs)"
+        if empty := sum(shard.empty_documents for shard in self.train.tokens.shards):
+            text += f", {empty:,} empty {'document' if empty == 1 else 'documents'} left out"
+        return text
+
+
+def _find_sources(config: DataConfig, samples: int | None) -> tuple[list[_Share], Source | None]:
+    groups = [[path] for path in config.paths] if config.weights else [config.paths]
+    sources = [find_source(paths, "data.path") for paths in groups]
+    if samples is None and len(sources) > 1:
+        raise UserError("A mixture with data.weights has no epoch. Use train.steps.")
+    evaluation = find_source([config.eval_path], "data.eval_path") if config.eval_path else None
+    if evaluation:
+        sources = [_apart_from(source, evaluation) for source in sources]
+    weights = config.weights or [1]
+    counts = [None] if samples is None else Interleaving(weights).counts(samples)
+    held_out = 0 if evaluation else config.held_out
+    return [
+        _Share(source, count, math.ceil(held_out * weight / sum(weights)))
+        for source, count, weight in zip(sources, counts, weights, strict=True)
+    ], evaluation
+
+
+def _apart_from(source: Source, evaluation: Source) -> Source:
+    """A folder may hold the evaluation files too."""
+    if isinstance(source, FileSource) and isinstance(evaluation, FileSource):
+        source = source.without(evaluation.files)
+        is_the_same = not source.files
+    else:
+        is_the_same = source == evaluation
+    if is_the_same:
+        raise UserError(
+            f"data.eval_path={evaluation.name} holds all of data.path={source.name}. "
+            "Leave it out, and a part of data.path is held out."
+        )
+    return source
+
+
+def _checked(stored: Stored, source: Source, tokenizer: Tokenizer, config: DataConfig) -> Stored:
+    tokens = stored.tokens
+    if tokens.size < 2:
+        raise UserError(f"{source.name} holds no text. Check the path and data.column.")
+    worst = max(tokens.shards, key=lambda shard: shard.largest_id)
+    if worst.largest_id >= tokenizer.vocab_size:
+        raise UserError(
+            f"{worst.file} holds the token id {worst.largest_id:,}, but data.tokenizer="
+            f"{tokenizer.name} has only {tokenizer.vocab_size:,}. Name the tokenizer that made it."
+        )
+    if stored.is_complete and tokens.read(tokens.size - 1, 1)[0] != tokenizer.eos:
+        problem = (
+            f"The documents of {source.name} do not end in the EOS of data.tokenizer="
+            f"{tokenizer.name} (id {tokenizer.eos}), so nothing marks where they meet. "
+            "Name the tokenizer that made them, or make them again with --append-eod."
+        )
+        if config.isolate_documents:
+            raise UserError(problem)
+        log.warning(problem)
+    return stored

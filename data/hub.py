@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ _NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?"
 
 @dataclass(frozen=True)
 class HubSource:
-    name: str
-    key: str  # the setting that named it
+    name: str = field(compare=False)
+    key: str = field(compare=False)  # the setting that named it
     repository: str
     revision: str | None
     subset: str | None

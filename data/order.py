@@ -38,11 +38,11 @@ class Interleaving:
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         # Each source takes its share of the indices that those before it have left.
-        self._shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
+        self.shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of a sample, and how many samples that source gave before it."""
-        for source, (part, whole) in enumerate(self._shares):
+        for source, (part, whole) in enumerate(self.shares):
             taken = index * part // whole
             if (index + 1) * part // whole > taken:
                 return source, taken
@@ -52,7 +52,7 @@ class Interleaving:
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` each source gives."""
         counts = []
-        for part, whole in self._shares:
+        for part, whole in self.shares:
             counts.append((samples - sum(counts)) * part // whole)
         return counts
 

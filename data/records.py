@@ -11,6 +11,7 @@ import io
 import itertools
 import json
 import lzma
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ class Record:
     number: int
     unit: str = "line"
     offset: int = 0  # the byte from which `number` counts
+    is_plain: bool = False  # bare text, which has no columns to choose from
     continues: bool = False  # a long text file comes in several records
 
     @property
@@ -58,19 +60,20 @@ def format_of(file: Path) -> str:
 
 
 def is_compressed(file: Path) -> bool:
-    return file.suffix.lower() in _OPENERS
+    return file.suffix.lower() in _UNPACKERS
 
 
 def has_known_suffix(file: Path) -> bool:
     return format_of(file) != "text" or is_compressed(file) or file.suffix.lower() == ".txt"
 
 
-def read_records(file: Path, start: int = 0, stop: int | None = None) -> Iterator[Record]:
-    """Of JSON Lines, only the rows that begin between the bytes `start` and `stop`."""
-    kind = format_of(file)
-    with reading(file), _OPENERS.get(file.suffix.lower(), open)(file, "rb") as stream:
+def read_records(file: Path, raw: IO[bytes], start: int, stop: int) -> Iterator[Record]:
+    """Of plain JSON Lines, only the rows that begin between the bytes `start` and `stop`."""
+    kind, unpack = format_of(file), _UNPACKERS.get(file.suffix.lower())
+    with reading(file):
+        stream = unpack(raw) if unpack else raw
         if kind == "lines":
-            yield from _json_lines(file, stream, start, stop)
+            yield from _json_lines(file, stream, start, math.inf if unpack else stop)
         elif kind in ("parquet", "arrow"):
             yield from _table(file, stream, kind)
         else:
@@ -86,14 +89,14 @@ def reading(file: Path) -> Iterator[None]:
         raise UserError(f"{file} could not be read: {error}. Repair or remove it.") from error
 
 
-def _open_zstd(file: Path, mode: str) -> IO[bytes]:
+def _open_zstd(raw: IO[bytes]) -> IO[bytes]:
     """The standard library has it only from Python 3.14."""
     import pyarrow
 
-    return io.BufferedReader(pyarrow.input_stream(file, "zstd"))
+    return io.BufferedReader(pyarrow.input_stream(raw, "zstd"))
 
 
-_OPENERS: dict[str, Any] = {
+_UNPACKERS: dict[str, Any] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -106,18 +109,19 @@ def _text(file: Path, text: IO[str]) -> Iterator[Record]:
     line, block = 1, text.read(_READ)
     while True:
         following = text.read(_READ)
-        yield Record({"text": _checked(block, file, line)}, file, line, continues=bool(following))
+        fields = {"text": _checked(block, file, line)}
+        yield Record(fields, file, line, is_plain=True, continues=bool(following))
         if not following:
             return
         line, block = line + block.count("\n"), following
 
 
-def _json_lines(file: Path, stream: IO[bytes], start: int, stop: int | None) -> Iterator[Record]:
+def _json_lines(file: Path, stream: IO[bytes], start: int, stop: float) -> Iterator[Record]:
     if start:
         stream.seek(start - 1)
         start += len(stream.readline(ROW_LIMIT + 1)) - 1
     position, number = start, 0
-    while (stop is None or position < stop) and (line := stream.readline(ROW_LIMIT + 1)):
+    while position < stop and (line := stream.readline(ROW_LIMIT + 1)):
         position, number = position + len(line), number + 1
         if len(line) > ROW_LIMIT:
             raise _too_long(_where(file, number, offset=start))
@@ -218,7 +222,7 @@ def _table(file: Path, stream: IO[bytes], kind: str) -> Iterator[Record]:
 def _record(value: Any, file: Path, line: int, offset: int = 0) -> Record:
     if isinstance(value, dict | str):
         fields = value if isinstance(value, dict) else {"text": value}
-        return Record(fields, file, line, offset=offset)
+        return Record(fields, file, line, offset=offset, is_plain=isinstance(value, str))
     raise UserError(
         f'{_where(file, line, offset=offset)}: a row must be an object, such as {{"text": "..."}}. '
         "If the file is one JSON array, name it .json."

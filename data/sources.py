@@ -10,9 +10,19 @@ from pathlib import Path
 from ..common.errors import UserError
 from .cache import key_of
 from .hub import HubSource
-from .records import Record, format_of, has_known_suffix, is_compressed, read_records, reading
+from .records import (
+    ROW_LIMIT,
+    Record,
+    format_of,
+    has_known_suffix,
+    is_compressed,
+    read_records,
+    reading,
+)
 
+# Fingerprints depend on where parts end, so other sizes would keep old runs from resuming.
 PART_BYTES = 2**28
+_FILES_A_PART = 2**12
 _DATASETS_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
 
 
@@ -33,12 +43,21 @@ class Extent:
             while block := stream.read(min(2**22, self.stop - stream.tell())):
                 yield block
             if is_lines:
-                yield stream.readline(PART_BYTES)
+                yield stream.readline(ROW_LIMIT)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FilePart:
-    extents: tuple[Extent, ...]
+    extents: list[Extent]
+    bytes_read: int = 0  # by `records`, for showing progress
+
+    @property
+    def size(self) -> int:
+        return sum(extent.stop - extent.start for extent in self.extents)
+
+    @property
+    def holds_tokens(self) -> bool:
+        return format_of(self.extents[0].file) == "megatron"
 
     @cached_property
     def stamp(self) -> str:
@@ -57,9 +76,15 @@ class FilePart:
         return digest.hexdigest()
 
     def records(self) -> Iterator[Record]:
+        before = 0
         for extent in self.extents:
-            stop = None if is_compressed(extent.file) else extent.stop
-            yield from read_records(extent.file, extent.start, stop)
+            with reading(extent.file):
+                raw = extent.file.open("rb")
+            with raw:
+                for record in read_records(extent.file, raw, extent.start, extent.stop):
+                    self.bytes_read = before + raw.tell() - extent.start
+                    yield record
+            before += extent.stop - extent.start
 
     def check_unchanged(self) -> None:
         for extent in self.extents:
@@ -82,17 +107,19 @@ class FileSource:
         for file in self.files:
             version, kind = _version(file), format_of(file)
             size, can_split = version[0], kind in ("lines", "megatron") and not is_compressed(file)
-            step = PART_BYTES if can_split else max(1, size)
-            for start in range(0, size, step):
-                extent = Extent(file, start, min(size, start + step), version)
-                room -= extent.stop - start
-                if room < 0 or kind == "megatron":
+            for start in range(0, size or 1, PART_BYTES) if can_split else [0]:
+                stop = min(size, start + PART_BYTES) if can_split else size
+                extent = Extent(file, start, stop, version)
+                least = PART_BYTES if kind == "megatron" else PART_BYTES // _FILES_A_PART
+                cost = max(least, extent.stop - start)
+                if cost > room:
                     groups.append([])
-                    room = -1 if kind == "megatron" else PART_BYTES - (extent.stop - start)
+                    room = PART_BYTES
                 groups[-1].append(extent)
-        return [FilePart(tuple(group)) for group in groups]
+                room -= cost
+        return [FilePart(group) for group in groups]
 
-    @property
+    @cached_property
     def stamp(self) -> str:
         return key_of([part.stamp for part in self.parts])
 
@@ -101,8 +128,9 @@ class FileSource:
             yield from part.records()
 
     def first(self) -> Record | None:
-        """None also for files that hold tokens rather than rows."""
-        return None if format_of(self.files[0]) == "megatron" else next(self.records(), None)
+        return next(
+            (r for part in self.parts if not part.holds_tokens for r in part.records()), None
+        )
 
     def without(self, others: Collection[Path]) -> "FileSource":
         excluded = {file.resolve() for file in others}

@@ -1,0 +1,150 @@
+"""From records to tokens: finds each document's text, and frames it with one BOS and one EOS."""
+
+import copy
+import logging
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ..common.errors import UserError
+from .cache import key_of
+from .config import DataConfig
+from .records import Record
+from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
+
+log = logging.getLogger("myelin")
+
+# A tokenizer gives a text one core and some 100 bytes a character, so long ones go in passages.
+PASSAGE = 2**15  # characters
+_LEAD = 8
+_SEAMS = [re.compile(r"(?<=[^\W\d_]) [^\W\d_]"), re.compile(r"(?<=\S\n)\S")]  # no token spans these
+_TEXT_COLUMNS = ("text", "content", "raw_content", "document", "body", "code")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+
+
+class Passage(NamedTuple):
+    """A document, or a stretch of a long one. One with no text stands for an empty row."""
+
+    text: str
+    lead: str = ""  # the end of the passage before, unless this one begins its document
+    is_last: bool = True
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+        self.tokenizer, self.reads_special_tokens = tokenizer, config.special_tokens
+        self.columns = config.column.split(",") if config.column else []
+        self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+        self.key = key_of(tokenizer.fingerprint, self.columns, self.reads_special_tokens)
+        self._eos_name = tokenizer.backend.id_to_token(tokenizer.eos)
+        self._bos_name = tokenizer.backend.id_to_token((tokenizer.prefix or [tokenizer.eos])[0])
+        self._should_warn = not self.reads_special_tokens
+
+    def passages(self, records: Iterable[Record]) -> Iterator[Passage]:
+        held = lead = ""
+        for record in records:
+            text = held + self.text_of(record)
+            if not (held or lead):
+                text = text.removeprefix(self._bos_name)
+            if not record.continues:
+                text = text.removesuffix(self._eos_name)
+            if self._should_warn and self._eos_name in text:
+                self._warn_of_special_token(record)
+            start = 0
+            while len(text) - start > 2 * PASSAGE:
+                stop = _seam(text, start + PASSAGE)
+                yield Passage(text[start:stop], lead, is_last=False)
+                start, lead = stop, text[stop - _LEAD : stop]
+            held = text[start:]
+            if not record.continues:
+                yield Passage("" if held.isspace() and not lead else held, lead)
+                held = lead = ""
+
+    def text_of(self, record: Record) -> str:
+        text = record.fields[self._column(record)]
+        if text is None:
+            return ""
+        if not isinstance(text, str):
+            raise UserError(
+                f"{record.where}: '{self._column(record)}' holds {text!r:.60}, which is not text. "
+                "Repair the row, or name another column with data.column."
+            )
+        if not text.isascii() and _HALF_A_PAIR.search(text):
+            raise UserError(f"{record.where}: the text has half a surrogate pair. Repair the row.")
+        return text
+
+    def encode(self, passages: list[Passage]) -> np.ndarray:
+        passages = [passage for passage in passages if passage.text]
+        if self.tokenizer.is_bytes and not self.reads_special_tokens:
+            return self._encode_bytes(passages)
+        tokens, prefix = array(self.dtype.char), self.tokenizer.prefix
+        rows = self._backend.encode_batch_fast(
+            [passage.lead + passage.text for passage in passages], add_special_tokens=False
+        )
+        for passage, row in zip(passages, rows, strict=True):
+            if passage.lead:
+                tokens.fromlist(self._after_lead(passage, row.ids))
+            else:
+                tokens.fromlist(prefix + row.ids)
+            if passage.is_last:
+                tokens.append(self.tokenizer.eos)
+        return np.asarray(tokens, self.dtype)
+
+    def _encode_bytes(self, passages: list[Passage]) -> np.ndarray:
+        # UTF-8 never holds the two highest bytes, so they can stand for BOS and EOS.
+        framed = (b"\xfe" * (not p.lead) + p.text.encode() + b"\xff" * p.is_last for p in passages)
+        tokens = np.frombuffer(b"".join(framed), np.uint8).astype(self.dtype)
+        tokens[tokens >= 0xFE] += self.tokenizer.eos - 0xFF
+        return tokens
+
+    def _after_lead(self, passage: Passage, ids: list[int]) -> list[int]:
+        """The lead takes whatever a tokenizer does to the start of a text, like adding a space."""
+        lead = self._backend.encode(passage.lead, add_special_tokens=False).ids
+        if ids[: len(lead)] == lead:
+            return ids[len(lead) :]
+        return self._backend.encode(passage.text, add_special_tokens=False).ids
+
+    @cached_property
+    def _backend(self) -> "tokenizers.Tokenizer":
+        if self.reads_special_tokens:
+            return self.tokenizer.backend
+        backend = copy.deepcopy(self.tokenizer.backend)
+        backend.encode_special_tokens = True
+        return backend
+
+    def _column(self, record: Record) -> str:
+        fields = record.fields
+        for name in self.columns or _TEXT_COLUMNS[:1]:
+            if name in fields:
+                return name
+        if record.is_plain:
+            return "text"
+        if not self.columns:
+            by_name = {name.lower(): name for name in fields}
+            if name := next(filter(None, map(by_name.get, _TEXT_COLUMNS)), None):
+                return name
+        problem = f"no column '{self.columns[0]}'" if self.columns else "no obvious text column"
+        raise UserError(
+            f"{record.where}: there is {problem}. Its columns are {list(fields)!r:.300}. "
+            "Name the one to train on with data.column."
+        )
+
+    def _warn_of_special_token(self, record: Record) -> None:
+        self._should_warn = False
+        log.warning(
+            f"{record.where}: {self._eos_name} inside a document is kept as plain text. "
+            "If it stands for the token, set data.special_tokens=true."
+        )
+
+
+def _seam(text: str, start: int) -> int:
+    """Where to cut soon after `start`, so that the halves get the tokens of the whole."""
+    found = (seam.search(text, start, start + PASSAGE) for seam in _SEAMS)
+    return next((match.start() for match in found if match), start)
