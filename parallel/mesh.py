@@ -1,8 +1,11 @@
 """One `DeviceMesh` for the whole job, and this rank's place in it."""
 
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,7 +23,10 @@ class Mesh:
     A single process has no process group and no `DeviceMesh`.
     """
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, order: Sequence[int] | None = None
+    ) -> None:
+        """`order` lists the rank at each place of the mesh, where that is not 0, 1, 2..."""
         self.layout, self.device = layout, device
         self.sizes = layout.degrees | {"fsdp": layout.fsdp_ranks, "ep": layout.ep}
         self.sizes["expert_fsdp"] = layout.fsdp_ranks // layout.ep
@@ -28,15 +34,17 @@ class Mesh:
         self.group = cache(self._group)
         if layout.ranks == 1:
             return
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh
 
         axes = ("pp", "replicate", "fsdp", "tp")
         shape = tuple(self.sizes[axis] for axis in axes)
-        self._views = [init_device_mesh(device.type, shape, mesh_dim_names=axes)]
-        if layout.cp > 1:
-            self._views.append(self._split_fsdp("shard", "cp"))
-        if layout.ep > 1:
-            self._views.append(self._split_fsdp("expert_fsdp", "ep"))
+        ranks = np.reshape(order or range(layout.ranks), shape).tolist()
+        with _groups_in_mesh_order() if order else nullcontext():
+            self._views = [DeviceMesh(device.type, ranks, mesh_dim_names=axes)]
+            if layout.cp > 1:
+                self._views.append(self._split_fsdp("shard", "cp"))
+            if layout.ep > 1:
+                self._views.append(self._split_fsdp("expert_fsdp", "ep"))
         world: dist.ProcessGroup = dist.group.WORLD  # pyright: ignore[reportAssignmentType]
         self.world = Group(world.group_name, layout.ranks, dist.get_rank())
 
@@ -63,3 +71,18 @@ class Mesh:
     def leads_its_share(self) -> bool:
         """True on one of the ranks that read the same share."""
         return not any(self.group(axis).rank for axis in ("pp", "cp", "tp"))
+
+
+@contextmanager
+def _groups_in_mesh_order() -> Iterator[None]:
+    """`DeviceMesh` sorts each group, which would gather shards in the wrong order.
+
+    Groups made by hand would serve, but Neuron's compiler sees only those that a mesh made.
+    """
+    module: Any = dist.device_mesh
+    sorting = module.new_group
+    module.new_group = partial(sorting, sort_ranks=False)
+    try:
+        yield
+    finally:
+        module.new_group = sorting

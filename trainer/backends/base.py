@@ -1,7 +1,8 @@
 """The questions that a backend answers. The defaults suit an accelerator."""
 
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,10 @@ from ...common.errors import UserError
 from ...models.kernels.choice import Kernels
 from ...parallel.layout import Layout
 from ..world import World
+
+if TYPE_CHECKING:
+    from ..setup import Setup
+    from .neuron_tools import Monitor
 
 GIB = 2**30
 # A rank may compile for this long while the others wait in a collective.
@@ -26,6 +31,8 @@ class Backend:
     micro_batch_tokens = 16384  # enough to keep the device busy
     gates_on_device = True  # fused optimizers honour `grad_scale` and `found_inf`
     pins_memory = False
+    compiles_each_op = False  # even in eager mode
+    profile_viewer = "open {}/trace.json at https://ui.perfetto.dev"
 
     @property
     def module(self) -> Any:
@@ -46,6 +53,14 @@ class Backend:
     def check_layout(self, layout: Layout) -> None:
         """Refuses a mesh that the hardware cannot form."""
 
+    def layout_warning(self, layout: Layout) -> str | None:
+        """Why a mesh that is not refused may yet fail."""
+        return None
+
+    def rank_order(self, layout: Layout) -> list[int] | None:
+        """The rank at each place of the mesh, if the links need other than 0, 1, 2..."""
+        return None
+
     def check_world(self, world: World) -> None:
         if world.local_size > self.device_count():
             raise UserError(
@@ -61,10 +76,18 @@ class Backend:
 
     def join(self, world: World) -> None:
         if world.size > 1:
-            dist.init_process_group(self.process_group, timeout=COLLECTIVE_TIMEOUT)
-            world.hosts = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            # As defaults, since `DeviceMesh` takes no timeout for the groups that it makes.
+            defaults: Any = dist.distributed_c10d
+            defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = COLLECTIVE_TIMEOUT
+            dist.init_process_group(self.process_group)
+            world.hosts = dist.new_group(backend="gloo")
 
     # These need a started device.
+
+    def prepare(
+        self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
+    ) -> None:
+        """Tries the device's kernels on this run's shapes, before the model is split."""
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -81,3 +104,24 @@ class Backend:
 
     def peak_memory_bytes(self) -> int:
         return self.module.max_memory_allocated()
+
+    def cache_misses(self) -> int:
+        """The graphs so far that the compile cache did not hold."""
+        from torch._dynamo.utils import counters
+
+        return sum(counters["inductor"][f"fxgraph_cache_{kind}"] for kind in ("miss", "bypass"))
+
+    def cpu_fallbacks(self) -> list[str]:
+        """The operators so far that the device left to the host."""
+        return []
+
+    def monitor(self) -> "Monitor | None":
+        """Starts following this node's utilisation and error counters."""
+        return None
+
+    def profiler(self, folder: Path) -> torch.profiler.profile:
+        activities = torch.profiler.ProfilerActivity
+        return torch.profiler.profile(
+            activities={activities.CPU, getattr(activities, self.name.upper())},
+            on_trace_ready=lambda done: done.export_chrome_trace(str(folder / "trace.json")),
+        )
