@@ -1,62 +1,207 @@
-"""A quick estimate of one rank's peak memory, for choosing settings before anything is built."""
+"""A quick estimate of one rank's peak memory, for choosing settings before anything is built.
 
-import math
-from dataclasses import astuple, dataclass
+`myelin plan` traces the step instead, and the tests hold this estimate to those traces.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from torch import nn
 
 from ..models.base import Model
-from ..parallel.layout import Layout
+from ..models.moe import Experts
+from ..models.shape import Shape
+from ..parallel.layout import Layout, balance_stages
 from ..parallel.sharded import Execution
+from .backends.base import Backend
+from .config import Config
+from .optim.choice import OPTIMIZERS
+
+_FP32 = 4
 
 
 @dataclass(frozen=True)
 class Memory:
     """In bytes."""
 
-    state: float  # master weights, gradients and optimizer moments
-    gathered: float  # working copies of weights and of their gradients
-    activations: float
-    logits: float
-
-    @property
-    def total(self) -> float:
-        return sum(astuple(self))
+    state: float  # master weights and optimizer moments
+    total: float
+    scores: float  # on top of the total, if bounded attention has no kernel
+    pipeline_rank: int  # the one that needs the most
 
 
-def estimate_memory(
-    model: Model, layout: Layout, execution: Execution, tokens: int, moments: int, chunk: int
-) -> Memory:
-    """`tokens` are those of one micro-batch; `chunk` is the most logits that the loss holds."""
-    size = execution.dtype.itemsize
-    whole, trainable = (_count(model, only) / layout.tp / layout.pp for only in (False, True))
-    state = 4 * (whole + trainable * (1 + moments)) / layout.fsdp_ranks
+@dataclass(frozen=True)
+class Weights:
+    """A count of parameters."""
 
-    blocks = model.blocks()
-    largest = max((_count(part) for part in [*blocks, *model.ends()]), default=0) / layout.tp
-    gathered = largest * (size + 4)  # one part's gradient, on its way to fp32
-    if layout.fsdp_ranks == 1:
-        gathered += whole * size if size < 4 or layout.replicate > 1 else 0
-    elif execution.reshard:
-        outside_blocks = (_count(model) - sum(map(_count, blocks))) / layout.tp
-        gathered += (2 * largest + outside_blocks) * size
-    else:
-        gathered += whole * size + trainable * 4
+    total: float = 0
+    trainable: float = 0
+    in_experts: float = 0
 
-    per_token = model.activations()
-    split_tokens = tokens / layout.cp / layout.tp
-    everything = per_token.other + per_token.recomputable + per_token.gathered * (layout.tp - 1)
-    kept = {
-        "none": everything,
-        "selective": everything - per_token.recomputable,
-        "full": per_token.block_input,
-    }[execution.recompute]
-    # A pipeline's first rank holds 1/pp of the blocks for pp micro-batches.
-    activations = (len(blocks) * kept + 2 * everything) * split_tokens * size
+    @staticmethod
+    def of(module: nn.Module) -> "Weights":
+        experts = (part for part in module.modules() if isinstance(part, Experts))
+        return Weights(
+            sum(p.numel() for p in module.parameters()),
+            sum(p.numel() for p in module.parameters() if p.requires_grad),
+            sum(p.numel() for part in experts for p in part.parameters()),
+        )
 
-    logits = min(math.ceil(split_tokens * (model.vocab_size or 0)), chunk) * 12
-    return Memory(state, gathered, activations, logits)
+    @staticmethod
+    def sum(parts: Iterable["Weights"]) -> "Weights":
+        columns = zip(*((p.total, p.trainable, p.in_experts) for p in parts), strict=True)
+        return Weights(*map(sum, columns))
+
+    def scaled(self, factor: float) -> "Weights":
+        return Weights(self.total * factor, self.trainable * factor, self.in_experts * factor)
+
+    def gathered(self, layout: Layout) -> "Weights":
+        """What a rank computes with, once FSDP has gathered it."""
+        elsewhere = self.in_experts * (1 - 1 / layout.ep)
+        return self.scaled(1 - elsewhere / max(self.total, 1))
 
 
-def _count(module: nn.Module, only_trainable: bool = False) -> int:
-    return sum(p.numel() for p in module.parameters() if p.requires_grad or not only_trainable)
+class Footprint:
+    """Counts a model once, to estimate any number of ways to run it."""
+
+    def __init__(self, model: Model, config: Config, backend: Backend) -> None:
+        self.model, self.kernels, self.seq_len = model, backend.kernels, config.data.seq_len
+        self.shape: Shape | None = getattr(model, "shape", None)  # only the native decoder has one
+        self.moments = OPTIMIZERS[config.optimizer.name].moments
+        self.block_moments = 1 if config.optimizer.name == "muon" else self.moments
+        # Inductor recomputes cheap values in the backward pass. AWS's compiler saves them all.
+        self.compiler_saves_less = backend.compile_backend != "neuron"
+        window = self.shape and self.shape.window
+        self.is_bounded = config.data.isolate_documents or bool(window and window < self.seq_len)
+
+        blocks = model.blocks()
+        self.depth, self.flops_per_token = len(blocks), model.flops_per_token()
+        in_blocks, whole = Weights.sum(map(Weights.of, blocks)), Weights.of(model)
+        self.block = in_blocks.scaled(1 / max(self.depth, 1))
+        self.outside = Weights.sum([whole, in_blocks.scaled(-1)])
+        matrices = [p.shape for p in blocks[0].parameters() if p.dim() > 1] if blocks else []
+        self.width = self.shape.width if self.shape else min(map(max, matrices), default=0)
+        self._features = sum(size[-1] + size[-2] for size in matrices)
+
+    def estimate(self, layout: Layout, execution: Execution, tokens: int, count: int) -> Memory:
+        """For `count` micro-batches of `tokens` each."""
+        ranks = range(layout.pp)
+        estimates = (self._on_rank(rank, layout, execution, tokens, count) for rank in ranks)
+        return max(estimates, key=lambda memory: memory.total)
+
+    def stage_depths(self, layout: Layout) -> Sequence[int]:
+        if layout.pp == 1:
+            return [self.depth]
+        stages = layout.pp * layout.stages_per_rank
+        return [len(own) for own in balance_stages(self.depth, stages, self.model.head_cost())]
+
+    def parts(self, rank: int, layout: Layout) -> tuple[int, Weights, Weights]:
+        """A pipeline rank's count of blocks, each block's weights and the rest, after TP."""
+        depth = sum(self.stage_depths(layout)[rank :: layout.pp])
+        outside = self.outside.scaled(1 / layout.tp if self.shape else 1)
+        if self.shape and layout.pp > 1:
+            is_end = rank in (0, layout.pp - 1)
+            outside = outside.scaled(is_end * (1 if self.shape.tied else 0.5))
+        return depth, self.block.scaled(1 / layout.tp), outside
+
+    def expert_rows(self, layout: Layout, tokens: float) -> tuple[float, float]:
+        """Of a layer's dispatch buffer, which fits any routing, and the weights copied for it."""
+        assert self.shape and self.shape.experts
+        experts, seen = self.shape.experts, tokens / layout.cp * layout.ep
+        held = experts.count // layout.ep
+        rows = seen * min(experts.active, held)
+        if self.kernels.has_grouped_matmul:
+            return rows, 0
+        half_share = max(int(seen * experts.active / experts.count / 2), 1)
+        block = min(2 ** (half_share.bit_length() - 1), 512)
+        return rows + held * block, rows / block + held
+
+    def _on_rank(
+        self, rank: int, layout: Layout, execution: Execution, tokens: int, count: int
+    ) -> Memory:
+        size, shards = execution.dtype.itemsize, layout.fsdp_ranks
+        depth, block, outside = self.parts(rank, layout)
+        own = Weights.sum([block.scaled(depth), outside])
+        moments = depth * block.trainable * self.block_moments + outside.trainable * self.moments
+        state = _FP32 * (own.total + moments) / shards
+        gradients = _FP32 * own.trainable / shards
+
+        # A pipeline's earlier ranks begin more micro-batches before they finish one.
+        in_flight = min(layout.pp - rank, count)
+        if layout.stages_per_rank > 1:
+            chunks = (layout.stages_per_rank - 1) * layout.pp + 2 * (layout.pp - rank) - 1
+            in_flight = min(chunks / layout.stages_per_rank, count)
+        saved, everything = self._activations(layout, execution, tokens)
+        activations = in_flight * depth * saved
+        hidden = tokens / layout.cp / layout.tp * self.width * size
+        ends = 2 * layout.stages_per_rank - (rank in (0, layout.pp - 1))
+        resting = ends * count * hidden if layout.pp > 1 else 0  # receive buffers, one for each
+
+        block, own = block.gathered(layout), own.gathered(layout)
+        end = outside.scaled(0.5 if self.shape and not self.shape.tied and layout.pp == 1 else 1)
+        uses_fsdp2 = shards * layout.replicate > 1 and not execution.traced
+        accumulated, in_use = gradients, 0.0
+        if uses_fsdp2 and not execution.reshard:
+            resting += own.total * size
+            accumulated = own.trainable * (_FP32 if count > 1 or shards == 1 else 0)
+        elif uses_fsdp2:
+            in_use = size * (end.total + 2 * block.total)
+        elif size < _FP32 or shards > 1:  # working copies are saved for the backward pass
+            is_kept = execution.recompute != "full" and not (execution.traced and execution.reshard)
+            activations += is_kept * in_flight * depth * block.total * size
+            in_use = size * (end.total + block.total)
+
+        reducing = _FP32 * (shards * layout.replicate > 1)
+        backward = 1.5 * everything - saved + block.trainable * (size + reducing)
+        backward += reducing * max(
+            end.trainable, block.trainable
+        )  # the last one's, still in flight
+        loss = self._loss(layout, execution, tokens, end) if rank == layout.pp - 1 else 0
+        first = (count > 1) * accumulated + activations + max(backward, loss)
+        last = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
+        total = state + resting + in_use + max(first, last)
+
+        layers = 1 if execution.recompute == "full" else in_flight * depth
+        heads = self.shape.heads / layout.tp / layout.cp if self.shape and self.is_bounded else 0
+        scores = (layers + 2) * heads * tokens * self.seq_len * _FP32
+        return Memory(state, total, scores, rank)
+
+    def _activations(
+        self, layout: Layout, execution: Execution, tokens: int
+    ) -> tuple[float, float]:
+        """The bytes that a block saves for the backward pass, and would with no recomputation."""
+        shape, size, tp = self.shape, execution.dtype.itemsize, layout.tp
+        seen = tokens / layout.cp  # by the layers that TP splits
+        block_input = seen / tp * self.width
+        if not shape:  # an unknown block: about what goes into and comes out of each matrix
+            everything = seen * (self._features / tp + 8 * self.width) * size
+            saved = everything if execution.recompute == "none" else seen * self.width * size
+            return saved, everything
+
+        is_lean = bool(execution.compile) and self.compiler_saves_less
+        widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
+        heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
+        per_head = 2 if is_lean else 3
+        per_head += widening * shape.qk_norm
+        attention = seen * per_head * (heads + kv_heads) * shape.head_dim
+        attention += seen * self.width + 2 * widening * block_input
+        per_unit = 3 if is_lean else 4
+        if experts := shape.experts:
+            rows, copies = self.expert_rows(layout, tokens)
+            outputs = seen * layout.ep * experts.active
+            feed_forward = (rows + outputs) * self.width + block_input
+            feed_forward += (rows * per_unit + 3 * copies * self.width) * experts.width / tp
+        else:
+            feed_forward = seen * (self.width + per_unit * shape.ffn_width / tp)
+        saved = {"none": attention + feed_forward, "selective": attention + block_input}
+        return saved.get(execution.recompute, block_input) * size, saved["none"] * size
+
+    def _loss(self, layout: Layout, execution: Execution, tokens: int, head: Weights) -> float:
+        size, seen = execution.dtype.itemsize, tokens / layout.cp
+        logits = seen * (self.model.vocab_size or 0) / layout.tp
+        if not self.shape:
+            return logits * (size + 2 * _FP32)
+        chunk = min(logits, self.kernels.logits_per_chunk)
+        per_logit = 2 * size if execution.compile else size + 2 * _FP32
+        gradient = _FP32 + (2 * size if size < _FP32 else 0) if chunk < logits else size
+        return chunk * per_logit + head.trainable * gradient + 3 * seen * self.width * size

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
@@ -14,12 +15,11 @@ from ..parallel.layout import Layout, check_layout, resolve_layout
 from ..parallel.sharded import Execution
 from .backends.base import GIB, Backend
 from .config import Config
-from .memory import Memory, estimate_memory
-from .optim.choice import OPTIMIZERS
+from .memory import Footprint, Memory
 from .world import World
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_HEADROOM = 0.85  # of memory, for what the estimate cannot see: fragments, buffers, the runtime
+_HEADROOM = 0.8  # of memory, for what the estimate cannot see: fragments, buffers, the runtime
 _BYTE_VOCABULARY = 258
 
 
@@ -34,52 +34,19 @@ class Setup:
     accumulation: int  # micro-batches in a step
     memory: Memory
 
+    def is_comfortable_in(self, capacity: int) -> bool:
+        return self.memory.total <= capacity * _HEADROOM
+
 
 def decide(config: Config, backend: Backend, world: World, tokenizer: Tokenizer | None) -> Setup:
+    setup = choose(config, backend, world, open_model(config, backend, tokenizer))
+    check_fits(setup, backend, world)
+    return setup
+
+
+def open_model(config: Config, backend: Backend, tokenizer: Tokenizer | None) -> Model:
     vocab_size = tokenizer.vocab_size if tokenizer else _BYTE_VOCABULARY
     model = build_model(config.model, config.data.seq_len, backend.kernels, vocab_size)
-    _check_vocabulary(model, tokenizer)
-    layout = _layout(config, backend, world, model)
-    precision = backend.default_precision if config.precision == "auto" else config.precision
-    compiles = backend.compiles_by_default if config.compile == "auto" else config.compile
-    tokens_per_sample = config.data.seq_len if model.vocab_size else 1
-    share = math.ceil(config.train.global_batch / layout.data_ranks)
-    largest = max(1, backend.micro_batch_tokens * layout.cp // tokens_per_sample)
-
-    setups = []
-    for recompute, micro_batch, reshard in _candidates(config, layout, share, largest):
-        execution = Execution(
-            _DTYPES[precision],
-            recompute,
-            reshard,
-            config.parallel.traced,
-            backend.compile if compiles else None,
-        )
-        memory = estimate_memory(
-            model,
-            layout,
-            execution,
-            micro_batch * tokens_per_sample,
-            OPTIMIZERS[config.optimizer.name].moments,
-            backend.kernels.logits_per_chunk,
-        )
-        accumulation = math.ceil(share / micro_batch)
-        setups.append(
-            Setup(
-                model,
-                layout,
-                execution,
-                precision,
-                tokens_per_sample,
-                micro_batch,
-                accumulation,
-                memory,
-            )
-        )
-    return _first_that_fits(setups, backend.memory_bytes(world))
-
-
-def _check_vocabulary(model: Model, tokenizer: Tokenizer | None) -> None:
     if tokenizer and not model.vocab_size:
         raise UserError("This model does not read text. Use data=synthetic.")
     if tokenizer and model.vocab_size and tokenizer.vocab_size > model.vocab_size:
@@ -88,48 +55,91 @@ def _check_vocabulary(model: Model, tokenizer: Tokenizer | None) -> None:
             f"vocab_size is {model.vocab_size:,}. Use the model's tokenizer, or raise "
             "model.config.vocab_size."
         )
+    return model
 
 
-def _layout(config: Config, backend: Backend, world: World, model: Model) -> Layout:
-    def with_default_tp(tp: int) -> Layout:
-        layout = resolve_layout(config.parallel, world.size, tp)
-        check_layout(layout, model, config.data.seq_len)
-        backend.check_layout(layout)
-        return layout
-
-    try:
-        return with_default_tp(backend.default_tp(model.parameter_count()))
-    except UserError:  # the backend's preference must never be the cause of a refusal
-        return with_default_tp(1)
+def choose(config: Config, backend: Backend, world: World, model: Model) -> Setup:
+    """The first setup that leaves room to spare or, failing that, the smallest."""
+    footprint, capacity, tight = Footprint(model, config, backend), backend.memory_bytes(world), []
+    for layout in _layouts(config, backend, world, model):
+        for setup in setups_on(layout, config, backend, footprint):
+            if setup.is_comfortable_in(capacity):
+                return setup
+            tight.append(setup)
+    return min(tight, key=lambda setup: setup.memory.total)
 
 
-def _candidates(
-    config: Config, layout: Layout, share: int, largest: int
-) -> Iterator[tuple[str, int, bool]]:
-    """Recomputation, micro-batch and resharding that the settings allow, fastest first."""
-    train = config.train
-    recomputes = ["none", "selective", "full"] if train.recompute == "auto" else [train.recompute]
+def setups_on(
+    layout: Layout, config: Config, backend: Backend, footprint: Footprint
+) -> Iterator[Setup]:
+    """Each recomputation, micro-batch and resharding that the settings allow, fastest first."""
+    model, train, parallel = footprint.model, config.train, config.parallel
+    precision = backend.default_precision if config.precision == "auto" else config.precision
+    compiles = backend.compiles_by_default if config.compile == "auto" else config.compile
+    if parallel.traced and not compiles:
+        raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
+    compile = backend.compile if compiles else None
+    tokens = config.data.seq_len if model.vocab_size else 1
+    share = math.ceil(train.global_batch / layout.data_ranks)
     if train.micro_batch:
         sizes = [min(train.micro_batch, share)]
     else:
-        largest = max(1, min(largest, share // layout.pp))
-        sizes = [size for size in range(largest, 0, -1) if share % size == 0]
-    reshards = [False, True] if config.parallel.reshard is None else [config.parallel.reshard]
-    for recompute in recomputes:
-        for size in sizes:
-            for reshard in reshards:
-                yield recompute, size, reshard
+        largest = min(backend.micro_batch_tokens * layout.cp // tokens, share // layout.pp)
+        sizes = [size for size in range(max(1, largest), 0, -1) if share % size == 0]
+
+    recomputes = ["none", "selective", "full"] if train.recompute == "auto" else [train.recompute]
+    reshards = [False, True] if parallel.reshard is None else [parallel.reshard]
+    for recompute, size, reshard in product(recomputes, sizes, reshards):
+        count = layout.micro_batches(math.ceil(share / size))
+        execution = Execution(_DTYPES[precision], recompute, reshard, parallel.traced, compile)
+        memory = footprint.estimate(layout, execution, size * tokens, count)
+        yield Setup(model, layout, execution, precision, tokens, size, count, memory)
 
 
-def _first_that_fits(setups: list[Setup], capacity: int) -> Setup:
-    smallest = min(setups, key=lambda setup: setup.memory.total)
-    if smallest.memory.total > capacity:
-        memory, model = smallest.memory, smallest.model
+def check_fits(setup: Setup, backend: Backend, world: World) -> None:
+    memory, capacity = setup.memory, backend.memory_bytes(world)
+    if memory.total > capacity:
         raise UserError(
-            f"The model ({model.parameter_count() / 1e9:.2f}B parameters) does not fit: with "
-            f"{smallest.layout}, train.micro_batch={smallest.micro_batch} and train.recompute="
-            f"{smallest.execution.recompute}, a rank needs about {memory.total / GIB:.1f} GiB "
+            f"The model ({setup.model.parameter_count() / 1e9:.2f}B parameters) does not fit: with "
+            f"{_describe(setup)}, a rank needs about {memory.total / GIB:.1f} GiB "
             f"({memory.state / GIB:.1f} for weights and optimizer) and has {capacity / GIB:.1f}. "
             "Use more devices, a shorter data.seq_len or a smaller recipe."
         )
-    return next((s for s in setups if s.memory.total <= capacity * _HEADROOM), smallest)
+
+
+def check_masked_attention_fits(setup: Setup, backend: Backend, world: World) -> None:
+    """For a device that finds, once started, that it has no kernel for bounded attention."""
+    needed, capacity = setup.memory.total + setup.memory.scores, backend.memory_bytes(world)
+    if needed > capacity:
+        raise UserError(
+            "Without its attention kernel, this run would build whole score matrices: with "
+            f"{_describe(setup)}, a rank needs about {needed / GIB:.1f} GiB and has "
+            f"{capacity / GIB:.1f}. Use train.recompute=full, train.micro_batch=1, a shorter "
+            "data.seq_len or data.isolate_documents=false."
+        )
+
+
+def _describe(setup: Setup) -> str:
+    return (
+        f"{setup.layout}, train.micro_batch={setup.micro_batch} and "
+        f"train.recompute={setup.execution.recompute}"
+    )
+
+
+def _layouts(config: Config, backend: Backend, world: World, model: Model) -> Iterator[Layout]:
+    """The backend's favourite first. More tensor parallelism is the last way to save memory."""
+    favourite = backend.default_tp(model.parameter_count())
+    larger = [tp for tp in (4, 8) if favourite < tp <= world.local_size]
+    stated, refusals = config.parallel.tp, {}
+    degrees = [stated] if stated else dict.fromkeys([favourite, 1, *larger])
+    for tp in degrees:
+        try:
+            layout = resolve_layout(config.parallel, world.size, tp)
+            check_layout(layout, model, config.data.seq_len)
+            backend.check_layout(layout)
+        except UserError as refusal:
+            refusals[tp] = refusal
+        else:
+            yield layout
+    if len(refusals) == len(degrees):  # a degree that the user never chose is not to blame
+        raise refusals[stated or 1]

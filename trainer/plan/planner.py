@@ -1,0 +1,157 @@
+"""Makes the decisions that a run would make on the target, traces its step, and judges it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...common.errors import UserError
+from ...models.base import Model
+from ..backends.base import GIB
+from ..config import Config
+from ..inputs import open_tokenizer
+from ..memory import Footprint
+from ..setup import Setup, check_fits, choose, open_model
+from .rules import ON_ANY_DEVICE, Breach
+from .source import current_source
+from .speed import EFFICIENCY, Speed, estimate_speed
+from .target import Target, find_target
+from .trace import Trace, trace_ranks
+
+USABLE = 0.9  # of a rank's memory: the runtime, compiled code and fragments need the rest
+
+
+@dataclass
+class Plan:
+    config: Config
+    target: Target
+    model: Model
+    refusals: list[str] = field(default_factory=list)  # it is not legal, or does not fit
+    breaches: list[Breach] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    setup: Setup | None = None  # None if the layout is not legal
+    trace: Trace | None = None  # of the rank that needs the most memory, if a step could finish
+    speed: Speed | None = None
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.refusals, *map(str, self.breaches)]
+
+    @property
+    def masked_peak(self) -> int | None:
+        """The peak if Trainium's kernel for bounded attention is rejected at start-up."""
+        if not (self.target.is_trainium and self.setup and self.trace and self.setup.memory.scores):
+            return None
+        return self.trace.peak + round(self.setup.memory.scores)
+
+
+def make_plan(config: Config, efficiency: float = EFFICIENCY) -> Plan:
+    target = find_target(config)
+    with _watching_start_up() as breaches:
+        model = open_offline(config, target)
+    plan = Plan(config, target, model)
+    try:
+        plan.setup = setup = choose(config, target.backend, target.world(), model)
+    except UserError as error:
+        plan.refusals.append(str(error))
+        return plan
+
+    layout = setup.layout
+    heaviest = setup.memory.pipeline_rank * layout.ranks // layout.pp
+    traces = trace_ranks(config, target, setup, sorted({0, heaviest, layout.ranks - 1}))
+    breaches += [breach for trace in traces for breach in trace.breaches]
+    if all(trace.memory for trace in traces):
+        plan.trace = max(traces, key=lambda trace: trace.peak)
+        breaches += _disagreements(traces[0], traces[-1], layout.pp)
+    plan.breaches = [
+        breach
+        for breach in dict.fromkeys(breaches)
+        if target.is_trainium or breach.rule in ON_ANY_DEVICE or not plan.trace
+    ]
+    plan.speed = estimate_speed(
+        config, target, Footprint(model, config, target.backend), setup, efficiency
+    )
+    _judge_memory(plan, setup)
+    plan.warnings += _warnings(plan, setup)
+    return plan
+
+
+def open_offline(config: Config, target: Target) -> Model:
+    """Reads the tokenizer only if nothing else gives the size of the vocabulary."""
+    fields = config.model.config or config.model.pretrained
+    is_needed = not fields or (isinstance(fields, dict) and "vocab_size" not in fields)
+    return open_model(config, target.backend, open_tokenizer(config.data) if is_needed else None)
+
+
+def _judge_memory(plan: Plan, setup: Setup) -> None:
+    target, capacity = plan.target, plan.target.memory_bytes
+    if plan.trace and plan.trace.peak > capacity * USABLE:
+        plan.refusals.append(
+            f"It does not fit: rank {plan.trace.rank} peaks at {plan.trace.peak / GIB:.1f} GiB, "
+            f"over {USABLE:.0%} of its {capacity / GIB:.1f}. Use more nodes, train.recompute=full "
+            "or a smaller train.micro_batch, or see what --search finds."
+        )
+        return
+    try:
+        check_fits(setup, target.backend, target.world())
+    except UserError as error:  # the run itself would refuse
+        plan.refusals.append(str(error))
+
+
+def _warnings(plan: Plan, setup: Setup) -> Iterator[str]:
+    if warning := plan.target.layout_warning(setup.layout):
+        yield warning
+    batch = plan.config.train.global_batch
+    slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks
+    if slots > batch:
+        yield (
+            f"The batch of {batch:,} sequences is padded to {slots:,}, so {1 - batch / slots:.0%} "
+            "of the work is wasted. See what --search finds."
+        )
+    if plan.masked_peak and plan.masked_peak > plan.target.memory_bytes * USABLE:
+        yield (
+            "If the NKI attention kernel fails its check at start-up, masked attention will not "
+            "fit, and the run will stop."
+        )
+
+
+def _disagreements(first: Trace, last: Trace, pp: int) -> Iterator[Breach]:
+    """Stages of a pipeline do different work, and meet only in the collectives that span them."""
+    orders = (
+        [call for call in trace.order if pp == 1 or call[0] in ("world", "pp")]
+        for trace in (first, last)
+    )
+    for own, other in zip_longest(*orders, fillvalue=("", "nothing", "")):
+        if own[:2] != other[:2]:
+            message = (
+                f"Where rank {first.rank} issues {own[1]}, rank {last.rank} issues {other[1]}."
+            )
+            yield Breach("order", message, own[2] or other[2])
+            return
+
+
+@contextmanager
+def _watching_start_up() -> Iterator[list[Breach]]:
+    """A run builds its model before the ranks meet, when the device must not start."""
+    breaches: list[Breach] = []
+
+    def report(action: str) -> None:
+        breaches.append(Breach("start-up", f"Building the model {action}.", current_source()))
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = kwargs or {}
+            if str(kwargs.get("device") or "cpu").partition(":")[0] not in ("cpu", "meta"):
+                report("makes a tensor on the device")
+                kwargs = kwargs | {"device": "cpu"}
+            return func(*args, **kwargs)
+
+    with Watch(), patch.object(torch, "manual_seed", lambda _: report("seeds the device")):
+        yield breaches

@@ -1,0 +1,132 @@
+"""An estimate of a step's time from data sheets and stated assumptions. Nothing here is measured.
+
+It needs no trace, so it can rank hundreds of setups. The tests hold its byte counts to traces.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..config import Config
+from ..memory import Footprint, Weights
+from ..setup import Setup
+from .calls import bytes_sent
+from .target import Target
+
+EFFICIENCY = 0.4  # of peak FLOP/s, while computing
+_LINK_EFFICIENCY = 0.7
+_HOP_SECONDS = 20e-6  # a collective over n ranks takes log2(n) of them
+
+
+@dataclass(frozen=True)
+class Speed:
+    efficiency: float
+    compute_s: float
+    communication_s: float  # none of it overlapped with compute
+    pipeline_idle_s: float
+    step_s: float
+    tokens_per_s: float
+    mfu: float
+
+
+def estimate_speed(
+    config: Config, target: Target, footprint: Footprint, setup: Setup, efficiency: float
+) -> Speed | None:
+    if not target.instance:
+        return None
+    chip, layout, model = target.instance.chip, setup.layout, setup.model
+    peak = chip.bf16_tflops * 1e12 / chip.ranks
+    tokens = setup.micro_batch * setup.tokens_per_sample
+    flops = footprint.flops_per_token + _extra_flops(footprint, setup)
+    slots = tokens * setup.accumulation * layout.data_ranks
+    compute = slots * flops / (layout.ranks * peak * efficiency)
+    sending = sum(
+        _seconds(target, setup, axis, size, calls)
+        for axis, (size, calls) in traffic(footprint, setup).items()
+    )
+    idle = 0.0
+    if layout.pp > 1:
+        costs = [float(footprint.parts(rank, layout)[0]) for rank in range(layout.pp)]
+        costs[-1] += model.head_cost()
+        filling = (layout.pp - 1) / (setup.accumulation * layout.stages_per_rank)
+        idle = (compute + sending) * (max(costs) * layout.pp / sum(costs) * (1 + filling) - 1)
+    seconds = compute + sending + idle
+    tokens_per_s = config.train.global_batch * setup.tokens_per_sample / seconds
+    mfu = tokens_per_s * footprint.flops_per_token / (layout.ranks * peak)
+    return Speed(efficiency, compute, sending, idle, seconds, tokens_per_s, mfu)
+
+
+def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]]:
+    """The bytes that the first rank sends in a step, and its calls, by axis."""
+    layout, execution, count = setup.layout, setup.execution, setup.accumulation
+    size, shape = execution.dtype.itemsize, footprint.shape
+    depth, block, outside = footprint.parts(0, layout)
+    own = Weights.sum([block.scaled(depth), outside])
+    seen = setup.micro_batch * setup.tokens_per_sample / layout.cp
+    hidden = seen * footprint.width * size
+    again = {"none": 0, "selective": 1, "full": 3}[execution.recompute]
+
+    def each_block(kind: str, degree: int, payload: float, calls: float) -> tuple[float, float]:
+        return bytes_sent(kind, payload, degree) * calls * depth * count, calls * depth * count
+
+    reductions = count if execution.reshard or execution.traced else 1
+    gathers = reductions * (1 + execution.reshard)
+    experts = own.in_experts / max(own.total, 1) * (layout.ep > 1)
+    moved = (own.total * size * gathers + own.trainable * 4 * reductions) / layout.fsdp_ranks
+    calls = (depth + 2) * (gathers + reductions)
+    gradients = own.trainable * 4 / layout.fsdp_ranks
+    by_axis = {
+        "tp": each_block("reduce-scatter", layout.tp, hidden, 8 + again + 3 / max(depth, 1)),
+        "fsdp": (moved * (1 - experts) * (layout.fsdp_ranks - 1), calls),
+        "expert_fsdp": (moved * experts * (layout.fsdp_ranks // layout.ep - 1), calls),
+        "ep": each_block("all-gather", layout.ep, hidden, 4 + bool(again)),
+        "replicate": (bytes_sent("all-reduce", gradients, layout.replicate), depth + 2),
+    }
+    if shape and layout.cp > 1:
+        heads = shape.heads / layout.tp + math.lcm(shape.kv_heads // layout.tp, layout.cp)
+        passes = 3 if execution.recompute == "full" else 2
+        payload = seen * heads * shape.head_dim * size
+        by_axis["cp"] = each_block("all-to-all", layout.cp, payload, 2 * passes)
+    if layout.pp > 1:
+        sends = count * (2 * layout.stages_per_rank - 1)
+        by_axis["pp"] = hidden / layout.tp * sends, sends
+    return {axis: sent for axis, sent in by_axis.items() if sent[0]}
+
+
+def _extra_flops(footprint: Footprint, setup: Setup) -> float:
+    """Per token: recomputation, and experts' rows that are only padding."""
+    shape, recompute = footprint.shape, setup.execution.recompute
+    if not shape:
+        return footprint.flops_per_token / 3 * (recompute != "none")
+    units, padding = shape.ffn_width, 0.0
+    if shape.experts:
+        units = shape.experts.active * shape.experts.width
+        if not footprint.kernels.has_grouped_matmul:
+            tokens = setup.micro_batch * setup.tokens_per_sample
+            rows = footprint.expert_rows(setup.layout, tokens)[0] * setup.layout.cp / tokens
+            padding = rows * shape.experts.width - units
+    per_unit = 2 * shape.width * shape.depth  # of one matrix, forward
+    blocks = (footprint.flops_per_token - 6 * shape.vocab_size * shape.width) / 3
+    repeated = {"none": 0, "selective": 2 * per_unit * units, "full": blocks - per_unit * units}
+    return repeated[recompute] + per_unit * padding * (9 if recompute == "none" else 12)
+
+
+def _seconds(target: Target, setup: Setup, axis: str, size: float, calls: float) -> float:
+    assert target.instance
+    layout, chip = setup.layout, target.instance.chip
+    degree, stride = {
+        "tp": (layout.tp, 1),
+        "cp": (layout.cp, layout.tp),
+        "ep": (layout.ep, layout.tp),
+        "fsdp": (layout.fsdp_ranks, layout.tp),
+        "expert_fsdp": (layout.fsdp_ranks // layout.ep, layout.tp * layout.ep),
+        "replicate": (layout.replicate, layout.tp * layout.fsdp_ranks),
+        "pp": (layout.pp, layout.ranks // layout.pp),
+    }[axis]
+    rate = chip.link_gb_per_s * 1e9 / 2 / chip.ranks
+    match target.link(range(0, degree * stride, stride)):
+        case "within a chip":  # not published: taken as twice a rank's share of the links
+            rate *= 2
+        case "network":  # each of a node's rings crosses its network once
+            rings = min(stride, target.ranks_per_node)
+            rate = min(rate, target.instance.efa_gbit_per_s * 1e9 / 8 / rings)
+    return size / (rate * _LINK_EFFICIENCY) + calls * math.log2(degree) * _HOP_SECONDS
