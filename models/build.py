@@ -35,7 +35,7 @@ def read_blueprint(config: ModelConfig, seq_len: int, vocab_size: int) -> Bluepr
         raise UserError(f"model.config={source} must be a Hub id, a folder or a mapping of fields.")
     if isinstance(source, str) and (record := read_record(source)):
         if choice == "auto":
-            return record.blueprint
+            return own.vouched(record.blueprint, choice, source)
         fields = record.blueprint.fields
     elif isinstance(source, str):
         fields = hub.read_config(source)

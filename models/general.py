@@ -39,7 +39,6 @@ class General(Wrapped):
         # Such models take a position that falls back as the start of another document.
         self._isolates = (
             self.net.is_backend_compatible()
-            and not getattr(self.net, "_is_stateful", False)
             and set(getattr(text, "layer_types", None) or ()) <= _ATTENTION_ONLY
         )
 

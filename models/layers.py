@@ -9,6 +9,7 @@ from torch.nn.functional import relu, silu
 
 from .kernels.choice import Kernels
 from .linear import project
+from .moe import Moe
 from .rope import rotate
 from .shape import Shape
 
@@ -94,8 +95,6 @@ class ReluSquared(nn.Module):
 
 def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
     if shape.experts:
-        from .moe import Moe
-
         return Moe(shape, kernels)
     return {"silu": SwiGLU, "relu2": ReluSquared}[shape.activation](shape)
 

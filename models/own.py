@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -12,6 +13,7 @@ from torch import nn
 
 from ..common.errors import UserError
 from .base import Model
+from .record import Blueprint
 from .wrapped import Wrapped
 
 
@@ -34,6 +36,18 @@ def build_own(reference: str, fields: Mapping[str, Any]) -> Model:
     return model
 
 
+def vouched(recorded: Blueprint, named: str, run: str) -> Blueprint:
+    """A run folder may be someone else's, so the class in its record is never imported unasked."""
+    if ":" in named:
+        return Blueprint(recorded.fields, absolute(named))
+    if recorded.implementation not in ("native", "transformers"):
+        raise UserError(
+            f"{run} was trained with the class {recorded.implementation}. If you trust that code, "
+            "name it: with model.implementation to train, otherwise with --implementation."
+        )
+    return recorded
+
+
 def absolute(reference: str) -> str:
     place, _, name = reference.rpartition(":")
     return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else reference
@@ -42,6 +56,8 @@ def absolute(reference: str) -> str:
 def _import(reference: str) -> type[nn.Module]:
     place, _, name = reference.rpartition(":")
     file = Path(place) if place.endswith(".py") else None
+    if file and (frozen := os.environ.get("MYELIN_OWN_CODE")):  # `myelin submit`'s copy
+        file = Path(frozen, file.name)
     if file:
         if not file.is_file():
             raise UserError(f"model.implementation: there is no file {file}.")

@@ -147,6 +147,29 @@ def refuse_unknown_fields(given: Mapping[str, Any]) -> None:
                 )
 
 
+def spelled_out(given: Mapping[str, Any], trained_length: int) -> dict[str, Any]:
+    """The same config for any reader: it leans on no default, and has RoPE in the older form.
+
+    Servers refuse text longer than `max_position_embeddings`, so that covers `trained_length`.
+    """
+    shape, family = read_shape(given), FAMILIES[given["model_type"]]
+    fields = {**SHARED_DEFAULTS, **family.defaults, **given}
+    rope = dict(shape.rope)
+    fields |= {
+        "hidden_act": shape.activation,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "max_position_embeddings": max(fields["max_position_embeddings"], trained_length),
+        "rope_theta": float(rope.pop("rope_theta")),
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
+    if shape.experts:
+        fields["num_experts"] = shape.experts.count
+    for other_form in ("rope_parameters", "num_local_experts"):
+        fields.pop(other_form, None)
+    return fields
+
+
 def _known_fields(family: Family) -> set[str]:
     return {*_REQUIRED, *SHARED_DEFAULTS, *family.defaults, *_INERT, *_SWITCHED_OFF, "hidden_act"}
 

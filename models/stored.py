@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..common.errors import UserError
 
 Region = tuple[slice, ...]
-_QUANTIZED = ("F8", "F4")
+_QUANTIZED = ("F8", "F4", "I8")
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,10 @@ class Wrapped(Model):
         self.scored = slice(None)  # the positions that `net` gives logits for
 
     def forward(self, inputs: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
-        if self.net.training != torch.is_grad_enabled():  # evaluation has no dropout
-            self.net.train(torch.is_grad_enabled())
         logits, penalty = self.predict(inputs.long(), starts)
         targets = targets[:, self.scored].flatten().long()
         loss = cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-        if penalty is not None and self.net.training:
+        if penalty is not None and self.training:
             loss = loss + (penalty - penalty.detach()) * (targets >= 0).sum()
         return loss
 

@@ -23,8 +23,8 @@ def set_starting_weights(
     stored = {}
     if config.pretrained or isinstance(module, Wrapped):
         stored = {name: unset.pop(name) for name in list(unset) if not is_adapter(name)}
-        buffers = tensors_of(module).keys() - model.weights.keys()
-        stored |= {name: Shard.whole(module.get_buffer(name)) for name in sorted(buffers)}
+        saved = tensors_of(module)
+        stored |= {n: Shard.whole(buffer) for n, buffer in module.named_buffers() if n in saved}
     initialize(unset, module.initial, seed)
     if not stored:
         return

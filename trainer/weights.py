@@ -1,6 +1,6 @@
 """The weights of a model, wherever they are: published, in a run's checkpoint, or in a seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..common.errors import UserError
-from ..models import lora
+from ..models import lora, own
 from ..models.base import Model
 from ..models.build import assemble
+from ..models.config import brings_shape
 from ..models.kernels.choice import Kernels
 from ..models.pretrained import base_tensors, open_pretrained
 from ..models.record import Record, read_record
@@ -33,7 +34,7 @@ def open_base(pretrained: str | None, seed: int, model: Model) -> Weights:
     """What a run starts from: every tensor of `model` but its adapters."""
     if not pretrained:
         return model.drawn(seed) if isinstance(model, Wrapped) else _drawn(model, seed)
-    if run := open_run(pretrained):
+    if run := open_run(pretrained, model.blueprint.implementation):
         weights = run.weights()
         check_fit(weights, base_tensors(model), pretrained)
         return weights
@@ -51,6 +52,11 @@ class Run:
     def model(self) -> Model:
         """On the meta device, with the run's adapters."""
         return assemble(self.record.blueprint, 1, Kernels(), self.checkpoint.config.model.lora)
+
+    @property
+    def has_published_base(self) -> bool:
+        base = self.record.pretrained
+        return bool(base and brings_shape(base) and not read_record(base))
 
     def trained(self, name: str) -> Tensor:
         return self.checkpoint.read(f"model.{name}")
@@ -74,10 +80,12 @@ class Run:
         return lora.merge(self.model, name, base.read(region), self.trained, region)
 
 
-def open_run(path: str) -> Run | None:
+def open_run(path: str, implementation: str) -> Run | None:
     """None unless `path` is a checkpoint, or a run folder, which stands for its newest."""
-    record = read_record(path)
-    return Run(record, open_checkpoint(path)) if record else None
+    if not (record := read_record(path)):
+        return None
+    blueprint = own.vouched(record.blueprint, implementation, path)
+    return Run(replace(record, blueprint=blueprint), open_checkpoint(path))
 
 
 def record_model(config: Config, setup: "Setup") -> None:
