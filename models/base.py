@@ -43,6 +43,7 @@ class Model(nn.Module):
     vocab_size: int | None = None  # None for a model that does not read tokens
     blueprint: "Blueprint"  # what it was built from; set by `build_model`
     width: int  # of the hidden states
+    may_draw_randomly = True  # as dropout does
     context_heads = 0  # attention heads that context parallelism can deal out
     expert_count = 0  # experts in a layer that expert parallelism can deal out
 

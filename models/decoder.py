@@ -39,6 +39,7 @@ class Trunk(nn.Module):
 
 class Decoder(Model):
     tp_plan = {"lm_head": "head"}
+    may_draw_randomly = False
 
     def __init__(self, shape: Shape, seq_len: int, kernels: Kernels) -> None:
         super().__init__()

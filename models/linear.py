@@ -13,7 +13,10 @@ def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
         return tuple(layer(x) for layer in layers)
     linears: Any = layers
     weights = [layer.weight for layer in linears]
-    fused: Any = _FusedProjection.apply(x, *weights)
+    in_fp8 = hasattr(linears[0], "fused_matmul")
+    fused: Any = (
+        linears[0].fused_matmul(x, weights) if in_fp8 else _FusedProjection.apply(x, *weights)
+    )
     if linears[0].bias is not None:
         fused = fused + torch.cat([layer.bias for layer in linears])
     return fused.split([weight.shape[0] for weight in weights], dim=1)

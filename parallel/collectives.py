@@ -37,9 +37,15 @@ class Group:
 
     def sum(self, x: Tensor) -> Tensor:
         """Not differentiable."""
+        return self._reduce(x, "sum")
+
+    def max(self, x: Tensor) -> Tensor:
+        return self._reduce(x, "max")
+
+    def _reduce(self, x: Tensor, how: str) -> Tensor:
         if self.size == 1:
             return x
-        return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", self.name))
+        return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), how, self.name))
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         """Sums many tensors in few collectives."""
@@ -48,7 +54,7 @@ class Group:
             bucket.append(tensor)
             elements += tensor.numel()
             if elements and (elements >= _BUCKET_ELEMENTS or tensor is tensors[-1]):
-                total = self.sum(torch.cat([member.flatten() for member in bucket]))
+                total = self.sum(torch.cat([member.flatten() for member in bucket]).float())
                 for member, part in zip(
                     bucket, total.split([m.numel() for m in bucket]), strict=True
                 ):

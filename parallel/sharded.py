@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.base import Model
+from ..models.fp8 import convert_to_fp8
 from .mesh import Mesh
 from .recompute import apply_recompute
 from .shards import Shard, local_part, locate
@@ -22,13 +23,18 @@ MicroBatch = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Execution:
-    """How a model runs. None of it changes what the model learns, beyond rounding."""
+    """How a model runs. Only the three kinds of precision change what it learns."""
 
     dtype: torch.dtype = torch.float32
     recompute: str = "none"
     reshard: bool = True
     traced: bool = False
     compile: Callable[[Any], Any] | None = None
+    recompute_share: float = 1.0  # of the blocks; the others take the next lighter mode
+    weight_dtype: torch.dtype = torch.float32
+    fp8: bool = False
+    replay: bool = False
+    flex_attention: bool = False
 
 
 class ShardedModel:
@@ -38,9 +44,13 @@ class ShardedModel:
         self.module, self.mesh, self.execution = model, mesh, execution
         layout = mesh.layout
         self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
+        if execution.fp8:
+            convert_to_fp8(model)
+        for weight in model.parameters():
+            weight.data = weight.data.to(execution.weight_dtype)
         _move_buffers(model, mesh.device)
         _split_layers(model, mesh)
-        apply_recompute(model, execution.recompute)
+        apply_recompute(model, execution.recompute, execution.recompute_share)
         if execution.compile:
             for part in model.compiled_parts():
                 part.forward = execution.compile(part.forward)
@@ -72,7 +82,7 @@ class ShardedModel:
             from .fsdp import apply_fsdp
 
             apply_fsdp(part, mesh, execution.dtype, execution.reshard)
-        elif execution.dtype != torch.float32:
+        elif execution.dtype != execution.weight_dtype:
             for module, name, _ in own_parameters(part):
                 derive_working_weight(module, name, partial(_cast, execution.dtype))
         _allocate(part, mesh.device)

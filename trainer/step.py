@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..parallel.expert_load import ExpertLoad
 from ..parallel.mesh import Mesh
 from ..parallel.sharded import MicroBatch, ShardedModel
 from ..parallel.shards import Shard
+from ..parallel.statistics import find_statistics
 from .backends.base import Backend
 from .optim.choice import OPTIMIZERS
+from .optim.compact import CompactAdamW
 from .optim.config import OptimizerConfig
+from .replay import Replay
 from .setup import Setup
 
 
@@ -23,21 +25,33 @@ class Share:
     micro_batches: Sequence[MicroBatch]
     target_count: Tensor  # adds up, over all ranks, to the batch's
 
+    def tensors(self) -> list[Tensor]:
+        return [self.target_count, *(t for batch in self.micro_batches for t in batch.values())]
+
+    def clone(self) -> "Share":
+        batches = [{name: t.clone() for name, t in batch.items()} for batch in self.micro_batches]
+        return Share(batches, self.target_count.clone())
+
 
 class TrainStep:
     def __init__(self, setup: Setup, config: OptimizerConfig, backend: Backend, mesh: Mesh) -> None:
         self.mesh, self.clip = mesh, config.clip
         self.model = ShardedModel(setup.model, mesh, setup.execution)
-        self.optimizer = OPTIMIZERS[config.name](config, self.model, backend.gates_on_device)
+        kind = CompactAdamW if config.compact else OPTIMIZERS[config.name]
+        self.optimizer = kind(config, self.model, backend.gates_on_device)
         held = {name: w for name, w in self.model.trainable.items() if w.local.numel()}
         self._held = list(held)
-        self.expert_load = ExpertLoad.of(setup.model, mesh)
+        self.statistics = find_statistics(setup.model, mesh)
+        self._run = Replay(self._step, backend) if setup.execution.replay else self._step
         compile = setup.execution.compile if setup.execution.traced else None
         self._weighted_square = compile(_weighted_square) if compile else _weighted_square
         self._norm_weights = torch.tensor([1 / w.copies for w in held.values()], device=mesh.device)
 
     def __call__(self, share: Share, lr: float) -> Tensor:
         """Returns the mean loss and the gradient norm before clipping, still on the device."""
+        return self._run(share, lr)
+
+    def _step(self, share: Share, lr: float) -> Tensor:
         loss = self.model.forward_backward(share.micro_batches)
         gradients = self.model.take_gradients()
         square = self._weighted_square([gradients[name] for name in self._held], self._norm_weights)
@@ -49,8 +63,8 @@ class TrainStep:
         divisor = count * (result[1] / self.clip).clamp(min=1) if self.clip else count
         skip = (~result.isfinite().all()).float()
         self.optimizer.step(gradients, lr, divisor, skip)
-        if self.expert_load:
-            self.expert_load.update(skip)
+        for statistic in self.statistics:
+            statistic.update(skip)
         return result
 
     def evaluate(self, share: Share) -> Tensor:
@@ -62,12 +76,14 @@ class TrainStep:
         """Everything that training changes, under names that no layout affects."""
         state = {f"model.{name}": shard for name, shard in self.model.trainable.items()}
         state |= {f"optimizer.{key}": shard for key, shard in self.optimizer.state.items()}
-        return state | (self.expert_load.state if self.expert_load else {})
+        return state | {key: row for part in self.statistics for key, row in part.state.items()}
 
     def metrics(self) -> dict[str, float]:
-        return self.expert_load.metrics() if self.expert_load else {}
+        return {key: value for part in self.statistics for key, value in part.metrics().items()}
 
 
 def _weighted_square(gradients: list[Tensor], weights: Tensor) -> Tensor:
     """This rank's part of the squared norm. A piece that n ranks hold has a weight of 1/n."""
-    return (torch.stack(torch._foreach_norm(gradients)).square() * weights).sum()
+    return (
+        torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).square() * weights
+    ).sum()

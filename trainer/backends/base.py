@@ -1,11 +1,13 @@
 """The questions that a backend answers. The defaults suit an accelerator."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ...common.errors import UserError
 from ...models.kernels.choice import Kernels
@@ -31,6 +33,7 @@ class Backend:
     micro_batch_tokens = 16384  # enough to keep the device busy
     gates_on_device = True  # fused optimizers honour `grad_scale` and `found_inf`
     pins_memory = False
+    options: tuple[str, ...] = ()
     compiles_each_op = False  # even in eager mode
     profile_viewer = "open {}/trace.json at https://ui.perfetto.dev"
 
@@ -49,6 +52,10 @@ class Backend:
 
     def default_tp(self, parameters: int) -> int:
         return 1
+
+    def supports(self, option: str) -> bool:
+        """Whether it has what an opt-in setting needs. `precision` stands for FP8."""
+        return option in self.options
 
     def check_layout(self, layout: Layout) -> None:
         """Refuses a mesh that the hardware cannot form."""
@@ -98,6 +105,14 @@ class Backend:
 
     def compile(self, function: Any) -> Any:
         return torch.compile(function, backend=self.compile_backend, fullgraph=True, dynamic=False)
+
+    def rehearse(self, step: Callable[[], Tensor]) -> Tensor:
+        """Runs a step under the conditions in which it will be recorded."""
+        return step()
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Without running `step`: a function that replays it, and the tensor that it fills."""
+        raise NotImplementedError
 
     def synchronize(self) -> None:
         self.module.synchronize()

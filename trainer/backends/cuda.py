@@ -1,12 +1,21 @@
 """NVIDIA GPUs."""
 
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 import torch
+from torch import Tensor
 
 from ...common.errors import UserError
 from ...models.kernels.attention import cudnn_attention
 from ...models.kernels.choice import Kernels
+from ...models.layers import Attend
 from ..world import World
 from .base import Backend
+
+if TYPE_CHECKING:
+    from ..setup import Setup
 
 # Dense bf16, from NVIDIA's data sheets. The first match counts.
 _PEAK_TFLOPS = {
@@ -37,6 +46,39 @@ class Cuda(Backend):
 
     def memory_bytes(self, world: World) -> int:
         return torch.cuda.get_device_properties(world.local_rank).total_memory
+
+    def supports(self, option: str) -> bool:
+        return option != "precision" or torch.cuda.get_device_capability() >= (8, 9)
+
+    def prepare(
+        self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
+    ) -> None:
+        if setup.execution.flex_attention:
+            from ...models.kernels.flex import document_attention
+
+            for module in setup.model.modules():
+                if isinstance(module, Attend):
+                    module.kernel = document_attention
+
+    def rehearse(self, step: Callable[[], Tensor]) -> Tensor:
+        self._recording_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._recording_stream):
+            result = step()
+        torch.cuda.current_stream().wait_stream(self._recording_stream)
+        return result
+
+    def record(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, because a checkpoint may be on its way to disk.
+        with torch.cuda.graph(
+            graph, stream=self._recording_stream, capture_error_mode="thread_local"
+        ):
+            result = step()
+        return graph.replay, result
+
+    @cached_property
+    def _recording_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
     def describe(self) -> str:
         return torch.cuda.get_device_name()

@@ -15,6 +15,11 @@ class OptimizerConfig:
     weight_decay: float = setting(
         0.1, "Decoupled decay of matrices; norms and biases have none.", minimum=0, defines_run=True
     )
+    compact: bool = setting(
+        False,
+        "Keep AdamW's weights, gradients and moments in bf16, rounding stochastically.",
+        defines_run=True,
+    )
     beta1: float = setting(0.9, "AdamW's beta1.", minimum=0, maximum=0.9999, defines_run=True)
     beta2: float = setting(0.95, "AdamW's beta2.", minimum=0, maximum=0.999999, defines_run=True)
     eps: float = setting(1e-8, "AdamW's epsilon.", minimum=1e-30, defines_run=True)
