@@ -84,6 +84,7 @@ def open_chat(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
         held_out,
         held_out.size if held_out else 0,
         train.size,
+        template.source,
     )
 
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..common.errors import UserError
 from .cache import key_of
+from .chat import chat_is_prepared, open_chat
+from .chat_records import is_chat
 from .config import DataConfig
 from .documents import Encoder
 from .hub import HubSource
@@ -44,10 +46,12 @@ class _Share:
 def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: int | None) -> Data:
     """Every rank calls this. `samples` is how many the run will read, if that is known."""
     shares, evaluation = _find_sources(config, samples)
+    if _holds_chat(shares[0].source, config):
+        return open_chat(config, tokenizer, seed)
     encoder = Encoder(tokenizer, config)
     for source in filter(None, [evaluation, *(share.source for share in shares)]):
         if record := source.first():
-            encoder.text_of(record)  # a wrong column is refused before hours of work on the others
+            encoder.text_of(record)  # a wrong column is refused before hours of other work
 
     def prepared(store: Store) -> Stored:
         return _checked(store.prepare(), store.source, tokenizer, config)
@@ -93,7 +97,10 @@ def is_prepared(config: DataConfig, samples: int | None) -> bool:
     if any(isinstance(s.source, HubSource) and not s.source.is_pinned for s in shares):
         return False
     assert config.tokenizer
-    encoder = Encoder(load_tokenizer(config.tokenizer), config)
+    tokenizer = load_tokenizer(config.tokenizer)
+    if _holds_chat(shares[0].source, config):
+        return chat_is_prepared(config, tokenizer)
+    encoder = Encoder(tokenizer, config)
     return all(share.store(encoder, config.seq_len).find() for share in shares)
 
 
@@ -135,6 +142,11 @@ class _Split:
         if empty := sum(shard.empty_documents for shard in self.train.tokens.shards):
             text += f", {empty:,} empty {'document' if empty == 1 else 'documents'} left out"
         return text
+
+
+def _holds_chat(source: Source, config: DataConfig) -> bool:
+    record = None if config.column else source.first()
+    return record is not None and is_chat(record.fields)
 
 
 def _find_sources(config: DataConfig, samples: int | None) -> tuple[list[_Share], Source | None]:

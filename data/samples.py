@@ -36,6 +36,7 @@ class Data:
     held_out: Samples | None = None
     held_out_size: int = 0
     epoch_size: int | None = None  # samples in one pass over the training data
+    chat_template: str | None = None  # that the samples were laid out with
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, chat_template: str | None = None) -> None:
         """Makes a copy that `load_tokenizer` and transformers read, unless one is there."""
         if folder.exists():
             return
@@ -92,6 +92,8 @@ class Tokenizer:
             names = {key: i if i is None else self.backend.id_to_token(i) for key, i in ids.items()}
             settings = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
             (draft / "tokenizer_config.json").write_text(json.dumps(settings))
+        if chat_template:
+            (draft / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
         draft.rename(folder)
 
     def to_transformers(self) -> Any:
