@@ -20,16 +20,6 @@ class Normal:
     std: float = 0.0
 
 
-@dataclass(frozen=True)
-class Activations:
-    """Elements that one token keeps alive for the backward pass, in each block."""
-
-    block_input: int  # all that is left under full recomputation
-    recomputable: int  # dropped by selective recomputation
-    other: int
-    gathered: int = 0  # the part of `other` that tensor parallelism does not split
-
-
 class Model(nn.Module):
     """`forward` takes a batch's arrays by name and returns the loss, summed over its targets.
 
@@ -83,9 +73,6 @@ class Model(nn.Module):
     def flops_per_token(self) -> float:
         """Forward and backward, without recomputation."""
         return 6.0 * self.parameter_count()
-
-    def activations(self) -> Activations:
-        return Activations(0, 0, 0)
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .base import Activations, Model, Normal
+from .base import Model, Normal
 from .kernels.choice import Kernels
 from .layers import Block
 from .loss import Head
@@ -32,6 +32,8 @@ class Trunk(nn.Module):
 
     def transform(self, hidden: Tensor, seq_len: int, starts: Tensor | None) -> Tensor:
         cos, sin = self.rotary(seq_len)
+        if torch.is_grad_enabled():  # or after a frozen embedding, one block would compile anew
+            hidden.requires_grad_()
         for block in self.layers.values():
             hidden = block(hidden, cos, sin, starts)
         return self.norm(hidden)
@@ -106,27 +108,14 @@ class Decoder(Model):
         shape = self.shape
         attention_width = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
         matrices = 2 if shape.activation == "relu2" else 3
-        per_block = attention_width + matrices * self._active_ffn_width() + self.expert_count
+        experts = shape.experts
+        ffn_width = experts.active * experts.width if experts else shape.ffn_width
+        per_block = attention_width + matrices * ffn_width + self.expert_count
         weights = (shape.depth * per_block + shape.vocab_size) * shape.width
         passes = 3 if self.model.norm.weight.requires_grad else 2  # LoRA skips weight gradients
         return (
             2.0 * passes * weights + 12 * shape.depth * shape.heads * shape.head_dim * self.seq_len
         )
-
-    def activations(self) -> Activations:
-        shape = self.shape
-        attention = (3 * shape.heads + 3 * shape.kv_heads) * shape.head_dim
-        dispatched = 2 * shape.experts.active * shape.width if shape.experts else 0
-        return Activations(
-            block_input=shape.width,
-            recomputable=4 * self._active_ffn_width() + dispatched,
-            other=attention + 5 * shape.width,
-            gathered=2 * shape.width,
-        )
-
-    def _active_ffn_width(self) -> int:
-        experts = self.shape.experts
-        return experts.active * experts.width if experts else self.shape.ffn_width
 
 
 class Stage(Model):

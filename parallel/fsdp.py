@@ -37,6 +37,10 @@ def apply_fsdp(model: Model, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> N
         # Gradients are summed: the step divides once, by its global count of targets.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+    if any(not weight.requires_grad for end in model.ends() for weight in end.parameters()):
+        # Or the first block would gather, for nothing, the frozen embedding that ran before it.
+        first: Any = model.blocks()[0]
+        first.set_modules_to_backward_prefetch([first])
 
 
 def _data_mesh(mesh: Mesh, axis: str) -> DeviceMesh:

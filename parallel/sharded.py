@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..models.base import Model
 from ..models.fp8 import convert_to_fp8
+from ..models.wrapped import Wrapped
 from .mesh import Mesh
 from .recompute import apply_recompute
 from .shards import Shard, local_part, locate
@@ -46,8 +47,9 @@ class ShardedModel:
         self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
         if execution.fp8:
             convert_to_fp8(model)
-        for weight in model.parameters():
-            weight.data = weight.data.to(execution.weight_dtype)
+        for weight in model.parameters():  # a frozen one needs no master copy
+            kept_as = execution.weight_dtype if weight.requires_grad else execution.dtype
+            weight.data = weight.data.to(kept_as)
         _move_buffers(model, mesh.device)
         _split_layers(model, mesh)
         apply_recompute(model, execution.recompute, execution.recompute_share)
@@ -139,7 +141,11 @@ class ShardedModel:
 
 def _split_layers(model: Model, mesh: Mesh) -> None:
     layout = mesh.layout
-    if layout.tp > 1:
+    if layout.tp > 1 and isinstance(model, Wrapped):
+        from .transformers_plan import apply_transformers_plan
+
+        apply_transformers_plan(model, mesh["tp"], mesh.group("tp"))
+    elif layout.tp > 1:
         from .tensor import apply_tensor_parallel
 
         apply_tensor_parallel(model, mesh["tp"], mesh.group("tp"))

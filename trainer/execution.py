@@ -23,7 +23,7 @@ def requested_execution(
         "speed.flex_attention=true": config.speed.flex_attention,
     }
     for option in (option for option, is_asked in asked.items() if is_asked):
-        if not backend.supports(option.partition("=")[0]):
+        if not backend.supports(option):
             raise UserError(f"{option} does not run on this {backend.name} device. Leave it out.")
     if precision == "fp8":
         _check_fp8(model, layout, config.data.seq_len)
@@ -32,7 +32,9 @@ def requested_execution(
     if config.speed.replay and layout.ranks > 1 and (layout.pp > 1 or not config.parallel.traced):
         raise UserError("speed.replay=true on several ranks needs parallel.traced and no pipeline.")
     if config.speed.flex_attention and not compiles:
-        raise UserError("speed.flex_attention=true needs compile=true.")
+        raise UserError("speed.flex_attention=true needs a compiled step. Add compile=true.")
+    if config.parallel.traced and not compiles:
+        raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
     return Execution(
         dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
         weight_dtype=torch.bfloat16 if config.optimizer.compact else torch.float32,

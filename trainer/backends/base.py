@@ -54,7 +54,7 @@ class Backend:
         return 1
 
     def supports(self, option: str) -> bool:
-        """Whether it has what an opt-in setting needs. `precision` stands for FP8."""
+        """Whether it can run an opt-in setting, such as `precision=fp8`."""
         return option in self.options
 
     def check_layout(self, layout: Layout) -> None:

@@ -48,7 +48,7 @@ class Cuda(Backend):
         return torch.cuda.get_device_properties(world.local_rank).total_memory
 
     def supports(self, option: str) -> bool:
-        return option != "precision" or torch.cuda.get_device_capability() >= (8, 9)
+        return option != "precision=fp8" or torch.cuda.get_device_capability() >= (8, 9)
 
     def prepare(
         self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
