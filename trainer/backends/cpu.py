@@ -4,10 +4,12 @@ import ctypes
 import platform
 import resource
 import sys
+from pathlib import Path
 
 import psutil
 import torch
 
+from ...models.kernels.banded import banded_attention
 from ...models.kernels.choice import Kernels
 from ..world import World
 from .base import GIB, Backend
@@ -20,7 +22,7 @@ class Cpu(Backend):
     process_group = "gloo"
     compiles_by_default = False
     default_precision = "fp32"
-    kernels = Kernels(logits_per_chunk=2**23, has_grouped_matmul=True)
+    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
     micro_batch_tokens = 2048
 
     def device_count(self) -> int:
@@ -34,11 +36,7 @@ class Cpu(Backend):
         pass
 
     def start(self, world: World) -> torch.device:
-        if platform.libc_ver()[0] == "glibc":
-            # Keep freed memory: faulting large tensors in again can take a third of a step.
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_MAX, 0)
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        tune_process()
         self.join(world)
         return torch.device("cpu")
 
@@ -52,3 +50,26 @@ class Cpu(Backend):
     def peak_memory_bytes(self) -> int:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def tune_process() -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # Keep freed memory: faulting large tensors in again can take a third of a step.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+        _prefer_onednn()
+
+
+def _prefer_onednn() -> None:
+    """MKL leaves AMD's AVX-512 idle, and oneDNN's fp32 matmul is twice as fast there.
+
+    torch hands it fp32 matmuls only along with leave to round them to bf16, which it takes only on
+    Intel's matrix units. The leave is withdrawn if a single bit is lost.
+    """
+    torch.set_float32_matmul_precision("medium")
+    every_bit = torch.full((256, 256), 1 + 2**-23)
+    if not torch.equal(every_bit @ torch.eye(256), every_bit):
+        torch.set_float32_matmul_precision("highest")
