@@ -24,6 +24,7 @@ class Cpu(Backend):
     default_precision = "fp32"
     kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
     micro_batch_tokens = 2048
+    options = ("precision=fp8", "optimizer.compact=true")  # for checking them, not for speed
 
     def device_count(self) -> int:
         return 1
