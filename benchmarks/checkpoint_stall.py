@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,8 @@ def main() -> None:
     checkpoints = Checkpoints(config, "", step.state, backend, world)
     checkpoints.prepare()
     theirs, peer_folder = {name: for_dcp(name) for name in state}, config.run_dir / "dcp"
-    group = {"process_group": world.hosts, "no_dist": world.size == 1}
+    hosts = world.for_another_thread(timedelta(hours=1)).hosts
+    group = {"process_group": hosts, "no_dist": world.size == 1}
     pinned, sources = backend.pins_memory, [shard.local for shard in state.values()]
     # DCP at its best: the faster of one and four threads, and buffers reused where it can pin them.
     stager = dcp.FileSystemWriter(peer_folder, cache_staged_state_dict=pinned)

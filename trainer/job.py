@@ -74,7 +74,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         update_mirror = parts.enter_context(mirroring(config, data.fingerprint, status, world))
         done = resume(config, data.fingerprint, step.state(), backend, world)
         world.on_main(lambda: record_model(config, setup))
-        folder.begin(done, tokenizer)
+        folder.begin(done, tokenizer, data.chat_template)
         set_starting_weights(config.model, config.seed, step.model, resumed=done > 0)
         loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
 

@@ -2,6 +2,7 @@
 
 from itertools import chain
 
+from .checkpoint.config import CheckpointConfig
 from .console import log, progress_bar
 from .job import Job
 from .non_finite import Results
@@ -28,7 +29,8 @@ def train(job: Job) -> None:
         for step, share in zip(chain(*runs), shares, strict=True):
             lr = config.optimizer.lr * lr_factor(config.schedule, step, steps)
             results.add(step, job.step(share, lr))
-            passed, status.step = range(status.step, step), step
+            passed = range(status.step + 1, step + 1)  # this step, and any skipped before it
+            status.step = step
             meter.count_step()
             job.watchdog.beat()
             advance()
@@ -43,12 +45,10 @@ def train(job: Job) -> None:
             if extra or stop or _is_due(passed, config.log.every, step == 1):
                 with meter.paused("logging"):
                     job.report.log(step, *results.read(), lr, extra)
-            milestone = _is_due(passed, config.checkpoint.keep_every)
-            asked = milestone or stop in (_STOP_AT, TIME_LIMIT)
-            if asked or _is_due(passed, config.checkpoint.every, bool(stop)):
+            if _is_time_to_save(config.checkpoint, passed, stop):
                 with job.aside("saving"):
                     results.read()  # a run that has diverged must not replace good checkpoints
-                    job.checkpoints.save(step, milestone)
+                    job.checkpoints.save(step, _is_due(passed, config.checkpoint.keep_every))
             if stop:
                 break
     if job.checkpoints.is_in_use:
@@ -68,6 +68,12 @@ def held_out_loss(job: Job) -> float:
     return sum(losses) / sum(counts)
 
 
+def _is_time_to_save(config: CheckpointConfig, passed: range, stop: str) -> bool:
+    """A planned stop and a milestone are saved even if `every` is 0."""
+    is_asked_for = stop in (_STOP_AT, TIME_LIMIT) or _is_due(passed, config.keep_every)
+    return is_asked_for or _is_due(passed, config.every, bool(stop))
+
+
 def _is_due(passed: range, every: int | None, also: bool = False) -> bool:
-    """Whether the run just reached a multiple of `every`, or skipped one. 0 is never at all."""
-    return bool(every) and (also or passed.stop // every > passed.start // every)
+    """Whether a multiple of `every` was just passed. `every=0` turns a thing off altogether."""
+    return bool(every) and (also or passed[-1] // every * every in passed)

@@ -36,7 +36,7 @@ class RunFolder:
         self.config, self.world, self.path = config, world, config.run_dir
         self.status = Status()
 
-    def begin(self, step: int, tokenizer: Tokenizer | None) -> None:
+    def begin(self, step: int, tokenizer: Tokenizer | None, chat_template: str | None) -> None:
         """Call once nothing can refuse the run any more. It goes on after `step`."""
         self.status.step = self.status.resumed_from = step
         if not self.world.is_main:
@@ -47,7 +47,7 @@ class RunFolder:
         if not step and not (source and source.resolve().is_relative_to(copy.resolve())):
             shutil.rmtree(copy, ignore_errors=True)  # of an attempt that may have used another
         if tokenizer:
-            tokenizer.save(copy)
+            tokenizer.save(copy, chat_template)
         self.record()
 
     def record(self, afresh: bool = False) -> None:

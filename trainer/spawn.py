@@ -40,7 +40,15 @@ def run_processes(config: Config, environments: Sequence[dict[str, str]]) -> tup
     with tempfile.TemporaryDirectory(prefix="myelin-") as folder:
         config_file = Path(folder, "config.yaml")
         config_file.write_text(to_yaml(config), encoding="utf-8")
-        command = [sys.executable, "-u", "-m", "myelin.trainer", "--config-file", config_file]
+        return run_module(["myelin.trainer", "--config-file", config_file], environments)
+
+
+def run_module(
+    words: Sequence[str | Path], environments: Sequence[dict[str, str]]
+) -> tuple[int, bool]:
+    """The same for any `python -m`. A user's mistake in any of the processes is raised here."""
+    command = [sys.executable, "-u", "-m", *words]
+    with tempfile.TemporaryDirectory(prefix="myelin-") as folder:
         error_files = [Path(folder, str(i), "error.json") for i in range(len(environments))]
         children = []
         for environment, error_file in zip(environments, error_files, strict=True):

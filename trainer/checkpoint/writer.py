@@ -15,7 +15,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from ...parallel.shards import Shard
+from ...parallel.shards import Shard, local_part
 from ..world import World
 from .format import Checksum, Chunk, data_file, parse_index
 
@@ -36,13 +36,15 @@ class Snapshot:
         }
         self._pinned = pinned
 
+    @torch.no_grad()
     def take(self, state: Mapping[str, Shard]) -> None:
         """The copy is complete once the device has been synchronized."""
         for (name, _), buffer in self._buffers.items():
-            shard, source = state[name], state[name].local
-            if source.shape != buffer.tensor.shape:
-                source = source.narrow(0, buffer.offset[0] - shard.offset[0], len(buffer.tensor))
-            buffer.tensor.copy_(source, non_blocking=self._pinned)
+            shard, target = state[name], buffer.tensor
+            source = local_part(shard.tensor)
+            if source.shape != target.shape:
+                source = source.narrow(0, buffer.offset[0] - shard.offset[0], len(target))
+            target.copy_(source, non_blocking=self._pinned)
 
     def write(self, path: Path) -> bytes:
         """Returns this rank's line of the index."""
