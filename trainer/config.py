@@ -15,6 +15,7 @@ from ..parallel.config import ParallelConfig
 from .checkpoint.config import CheckpointConfig, RunConfig
 from .cluster_config import ClusterConfig
 from .optim.config import OptimizerConfig, ScheduleConfig
+from .speed_config import SpeedConfig
 
 
 @dataclass
@@ -49,6 +50,13 @@ class TrainConfig:
         "What the backward pass computes again: `selective` is each block's feed-forward layer. "
         "`auto` is the least that fits.",
         choices=("auto", "none", "selective", "full"),
+    )
+    recompute_share: float | None = setting(
+        None,
+        "Share of the blocks that `recompute` applies to; the rest take the next lighter mode. "
+        "All of them, or with `auto` the least that fits.",
+        minimum=0,
+        maximum=1,
     )
 
     def skipped(self) -> list[range]:
@@ -109,7 +117,7 @@ class Config:
     precision: str = setting(
         "auto",
         "`auto` is fp32 on CPU, elsewhere bf16. Weights, accumulation and reduction stay fp32.",
-        choices=("auto", "fp32", "bf16"),
+        choices=("auto", "fp32", "bf16", "fp8"),
     )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -117,6 +125,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    speed: SpeedConfig = field(default_factory=SpeedConfig)
     log: LogConfig = field(default_factory=LogConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -141,11 +150,13 @@ class Config:
 
     def experiment(self) -> dict[str, Any]:
         """The settings that define the run. Defaults are left out, so new keys change no hash."""
-        return {
+        changed = {
             key: value
             for key, declared, value in walk(self)
             if declared.defines_run and value != declared.default
         }
+        # The other precisions differ only in rounding.
+        return changed | ({"precision": "fp8"} if self.precision == "fp8" else {})
 
     @property
     def run_dir(self) -> Path:
