@@ -1,0 +1,1 @@
+"""What `myelin bench` times, and how."""
