@@ -1,53 +1,52 @@
 """AWS Trainium through TorchNeuron, the native PyTorch backend. Not yet run on hardware."""
 
+import logging
 import os
-from dataclasses import dataclass
 from importlib import import_module, metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from ...common.errors import UserError
 from ...models.kernels.choice import Kernels
 from ...parallel.layout import Layout
+from ..instances import CHIPS
 from ..world import World
 from .base import GIB, Backend
+from .choice import COMPILE_ONLY, INSTALL_NEURON
+from .neuron_tools import Monitor
 from .topology import CHIPS_PER_NODE, paired_order, unlinked_group
 
+if TYPE_CHECKING:
+    from ..setup import Setup
 
-@dataclass(frozen=True)
-class Chip:
-    memory_gib: int
-    bf16_tflops: int
-    torus: bool  # otherwise a switch links every chip to every other
-    physical_cores: int = 8
-
-
-CHIPS = {"trn2": Chip(96, 667, torus=True), "trn3": Chip(144, 671, torus=False)}
-_INSTALL = (
-    "With Python 3.12+ and torch 2.13 or 2.14, run: pip install '.[neuron]' --extra-index-url "
-    "https://pip.repos.neuron.amazonaws.com (or use the Neuron AMI, or device=cpu)."
-)
+log = logging.getLogger("myelin")
 
 
 class Neuron(Backend):
     name = "neuron"
     process_group = "neuron:neuron,cpu:gloo"  # checkpoints and agreement need a host backend
     compile_backend = "neuron"
+    compiles_each_op = True
     kernels = Kernels(logits_per_chunk=2**26)
     micro_batch_tokens = 8192
     gates_on_device = False
+    profile_viewer = "run neuron-explorer view -d {}"
 
-    def __init__(self, target: str | None = None) -> None:
+    def __init__(self, chip: str | None = None) -> None:
         """This node's device. A named one ("trn2") needs no hardware or package until `start`."""
-        self.target = target or _installed_target()
-        if self.target[:4] not in CHIPS:
-            raise UserError(
-                f"This is a {self.target} device, and native PyTorch runs on Trn2 and Trn3 only. "
-                "Use one of those instances, or AWS's XLA-based NxD Training on this one."
-            )
-        self.chip = CHIPS[self.target[:4]]
-        cores_per_rank = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2"))
-        self.ranks_per_chip = self.chip.physical_cores // cores_per_rank
+        self.chip = CHIPS[chip or _installed_chip()]
+        splits_cores = not chip and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
+        self.ranks_per_chip = self.chip.ranks * (2 if splits_cores else 1)
+        self._ranks_per_node = CHIPS_PER_NODE * self.ranks_per_chip
+        self._is_torus = self.chip.name == "trn2"  # Trn3's chips meet in a switch
+
+    def check_world(self, world: World) -> None:
+        if not _computes():
+            raise UserError(f"With {COMPILE_ONLY}=1 the device computes nothing. Unset it.")
+        super().check_world(world)
 
     def memory_bytes(self, world: World) -> int:
         return self.chip.memory_gib * GIB // self.ranks_per_chip
@@ -58,10 +57,9 @@ class Neuron(Backend):
 
     def rank_order(self, layout: Layout) -> list[int] | None:
         """In rank order, TP across two chips would leave FSDP's groups on every other chip."""
-        per_chip = self.ranks_per_chip
-        whole_nodes = layout.ranks % (CHIPS_PER_NODE * per_chip) == 0
-        if self.chip.torus and whole_nodes and layout.tp == 2 * per_chip:
-            return paired_order(layout.ranks, per_chip)
+        whole_nodes = layout.ranks % self._ranks_per_node == 0
+        if self._is_torus and whole_nodes and layout.tp == 2 * self.ranks_per_chip:
+            return paired_order(layout.ranks, self.ranks_per_chip)
         return None
 
     def check_layout(self, layout: Layout) -> None:
@@ -71,7 +69,7 @@ class Neuron(Backend):
                 "or a multiple of 32 ranks. Use one of those."
             )
         order = self.rank_order(layout) or range(layout.ranks)
-        if self.chip.torus and (found := unlinked_group(layout, order, self.ranks_per_chip)):
+        if self._is_torus and (found := unlinked_group(layout, order, self.ranks_per_chip)):
             purpose, chips = found
             raise UserError(
                 f"Trainium cannot form {layout}: one {purpose} group would be on chips "
@@ -82,8 +80,7 @@ class Neuron(Backend):
 
     def layout_warning(self, layout: Layout) -> str | None:
         """None for the shapes that AWS has checked or recommends."""
-        per_node = CHIPS_PER_NODE * self.ranks_per_chip
-        fills_nodes = layout.fsdp_ranks * layout.tp % per_node == 0
+        fills_nodes = layout.fsdp_ranks * layout.tp % self._ranks_per_node == 0
         is_checked = layout.tp in (1, 4) or (layout.tp, layout.shard) == (8, 8)
         if layout.ranks <= self.ranks_per_chip or (
             is_checked and fills_nodes and layout.cp == layout.ep == 1
@@ -100,22 +97,71 @@ class Neuron(Backend):
         self.module.set_device(world.local_rank)
         return torch.device("neuron", world.local_rank)
 
+    def prepare(
+        self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
+    ) -> None:
+        from ..setup import check_masked_attention_fits
+        from .neuron_attention import choose_attention
+
+        if warning := self.layout_warning(setup.layout):
+            log.warning(warning)
+        if not choose_attention(setup, isolates_documents, world, device, compares=_computes()):
+            check_masked_attention_fits(setup, self, world)
+
     def describe(self) -> str:
-        return f"Trainium ({self.target})"
+        return f"Trainium ({self.chip.name})"
 
     def peak_flops(self) -> float | None:
         return self.chip.bf16_tflops * 1e12 / self.ranks_per_chip
 
+    def cache_misses(self) -> int:
+        metrics = import_module("torch_neuronx.metrics")
+        return metrics.get_counter_value("CompilationCache.PersistentMisses") or 0
 
-def _installed_target() -> str:
+    def cpu_fallbacks(self) -> list[str]:
+        return import_module("torch_neuronx").get_fallback_ops()
+
+    def monitor(self) -> Monitor | None:
+        try:
+            return Monitor()
+        except FileNotFoundError:
+            log.warning("No device counters: neuron-monitor is missing. Install aws-neuronx-tools.")
+            return None
+
+    def profiler(self, folder: Path) -> torch.profiler.profile:
+        profiling = import_module("torch_neuronx.profiling")
+        config = profiling.NeuronConfig(
+            modes=[profiling.ProfileMode.DEVICE, profiling.ProfileMode.RUNTIME],
+            profile_output_dir=str(folder),
+            correlate_device_time=True,
+        )
+        return torch.profiler.profile(
+            activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1],
+            experimental_config=config,
+            on_trace_ready=profiling.NeuronProfiler(config).export_trace,
+        )
+
+
+def _computes() -> bool:
+    return os.environ.get(COMPILE_ONLY) != "1"
+
+
+def _installed_chip() -> str:
     _require_native_package()
-    if not torch.get_device_module("neuron").is_available():
+    if _computes() and not torch.get_device_module("neuron").is_available():
         raise UserError(
             "device=neuron, but no Neuron device is visible. Check the driver with neuron-ls, "
             "or use device=cpu."
         )
-    # Unlike the device's properties, this does not start the runtime.
-    return import_module("torch_neuronx.utils").get_platform_target()
+    # Unlike the device's properties, this does not start the runtime. Inf2 reports trn1.
+    target = import_module("torch_neuronx.utils").get_platform_target()
+    if target not in CHIPS:
+        found = "Trn1 or Inf2" if target == "trn1" else target
+        raise UserError(
+            f"This is a {found} device, and native PyTorch runs on Trn2 and Trn3 only. "
+            "Use one of those instances, or AWS's XLA-based NxD Training on this one."
+        )
+    return target
 
 
 def _require_native_package() -> None:
@@ -125,15 +171,15 @@ def _require_native_package() -> None:
         version = metadata.version("torch-neuronx")
     except metadata.PackageNotFoundError:
         raise UserError(
-            f"device=neuron needs torch-neuronx, which is missing. {_INSTALL}"
+            f"device=neuron needs torch-neuronx, which is missing. {INSTALL_NEURON}"
         ) from None
     release = tuple(int(part) for part in version.split(".")[:2])
-    if release < (1, 13):
-        problem = "is PyPI's empty placeholder"
-    elif release < (2, 10):
-        problem = "is the XLA-based product, not native PyTorch"
-    else:
-        problem = (
-            f"did not load with torch {torch.__version__} (python -m torch_neuronx.collect_env)"
+    if release >= (2, 10):
+        raise UserError(
+            f"torch did not load torch-neuronx {version}. Unset TORCH_DEVICE_BACKEND_AUTOLOAD, and "
+            "check the installation with python -m torch_neuronx.collect_env."
         )
-    raise UserError(f"torch-neuronx {version} {problem}. Uninstall it. {_INSTALL}")
+    kind = "the XLA-based product" if release >= (1, 11) else "PyPI's empty placeholder"
+    raise UserError(
+        f"torch-neuronx {version} is {kind}, not native PyTorch. Uninstall it. {INSTALL_NEURON}"
+    )

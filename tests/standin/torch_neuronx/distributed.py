@@ -1,5 +1,6 @@
 """The `neuron` process group: gloo, pointed at the tensors' host memory."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -32,6 +33,7 @@ def _create(store, rank, size, timeout):
 
 
 dist.Backend.register_backend("neuron", _create, devices=["neuron"])
+warnings.filterwarnings("ignore", "Warning only once for all operators")
 _c10d = torch.library.Library("c10d", "IMPL")
 for _name in _COLLECTIVES:
     _operator = getattr(torch.ops.c10d, _name).default

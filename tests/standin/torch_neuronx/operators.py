@@ -1,11 +1,12 @@
 """Runs every operator on CPU aliases of its arguments."""
 
+import os
 from functools import partial
 
 import torch
 from torch.utils._pytree import tree_map
 
-from . import runtime
+from . import metrics, runtime
 from .storage import CPU_KEYS, follow, on_device, on_host
 
 aten = torch.ops.aten
@@ -26,6 +27,7 @@ _VIEWS = (
 def run(operator, *args, **kwargs):
     for observer in observers:
         observer(operator, args, kwargs)
+    metrics.count_operator(operator, args)
     name = operator._schema.name
     if name == "aten::_fused_sgd_":
         raise NotImplementedError("Neuron has no fused SGD")
@@ -50,6 +52,8 @@ def run(operator, *args, **kwargs):
     args, kwargs = tree_map(lower, (args, kwargs))
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     result = (_with_device_rng if is_random else _call)(operator, args, kwargs)
+    if name == "aten::mm" and os.environ.get("STANDIN_BROKEN") == os.environ.get("RANK", "0"):
+        result[-1, -1] += 1
     for host, tensor in aliases.values():
         if host.shape != tensor.shape or host.data_ptr() != tensor.data_ptr():
             follow(tensor, host)

@@ -4,6 +4,10 @@ from myelin.common.errors import UserError
 from myelin.parallel.layout import Layout
 from myelin.trainer.backends.neuron import Neuron
 from myelin.trainer.backends.topology import unlinked_group
+from tests.support.ranks import run_ranks
+from tests.support.steps import Rig, assert_close
+
+TRN2, TRN3 = Neuron("trn2"), Neuron("trn3")
 
 
 @pytest.mark.parametrize(
@@ -21,8 +25,8 @@ from myelin.trainer.backends.topology import unlinked_group
     ids=str,
 )
 def test_shapes_that_aws_publishes_pass_without_a_warning(layout):
-    Neuron("trn2").check_layout(layout)
-    assert Neuron("trn2").layout_warning(layout) is None
+    TRN2.check_layout(layout)
+    assert TRN2.layout_warning(layout) is None
 
 
 @pytest.mark.parametrize(
@@ -38,8 +42,8 @@ def test_shapes_that_aws_publishes_pass_without_a_warning(layout):
     ids=str,
 )
 def test_other_linked_shapes_pass_with_a_warning(layout):
-    Neuron("trn2").check_layout(layout)
-    assert str(layout) in Neuron("trn2").layout_warning(layout)
+    TRN2.check_layout(layout)
+    assert str(layout) in TRN2.layout_warning(layout)
 
 
 @pytest.mark.parametrize(
@@ -54,18 +58,35 @@ def test_other_linked_shapes_pass_with_a_warning(layout):
 )
 def test_shapes_that_fail_are_refused(layout, message):
     with pytest.raises(UserError, match=message):
-        Neuron("trn2").check_layout(layout)
+        TRN2.check_layout(layout)
 
 
 def test_tp8_needs_the_chip_pairs_and_gets_the_groups_that_aws_lists():
     layout = Layout(shard=8, tp=8)
     assert unlinked_group(layout, range(64), 4) == ("FSDP", list(range(0, 16, 2)))
-    order = Neuron("trn2").rank_order(layout)
+    order = TRN2.rank_order(layout)
     assert order[:8] == [0, 1, 2, 3, 48, 49, 50, 51]
     assert order[::8] == [0, 4, 8, 12, 16, 20, 24, 28]
-    assert sorted(Neuron("trn2").rank_order(Layout(shard=32, tp=8))) == list(range(256))
+    assert sorted(TRN2.rank_order(Layout(shard=32, tp=8))) == list(range(256))
 
 
 def test_a_switch_links_any_chips():
-    Neuron("trn3").check_layout(Layout(replicate=2, shard=32))
-    assert Neuron("trn3").rank_order(Layout(shard=8, tp=8)) is None
+    TRN3.check_layout(Layout(replicate=2, shard=32))
+    assert TRN3.rank_order(Layout(shard=8, tp=8)) is None
+
+
+def _observe_in_both_orders():
+    rig, steps = Rig(), []
+    for order in (None, [0, 3, 1, 2]):  # as with the chip pairs, one FSDP group descends
+        rig.backend.rank_order = lambda layout, order=order: order
+        trial = rig.build(["parallel.tp=2"])
+        steps.append(trial.train(1))
+    return *steps, trial.step.mesh.group("tp").rank
+
+
+def test_a_reordered_mesh_gives_the_same_gradients():
+    results = run_ranks(4, _observe_in_both_orders)
+    assert [tp_rank for *_, tp_rank in results] == [0, 0, 1, 1]
+    (loss, _, gradients), (reordered_loss, _, reordered), _ = results[0]
+    assert reordered_loss == pytest.approx(loss, rel=1e-6)
+    assert_close(reordered, gradients)
