@@ -17,7 +17,7 @@ from ..models.wrapped import Wrapped
 from .mesh import Mesh
 from .recompute import apply_recompute
 from .shards import Shard, local_part, locate
-from .working import derive_working_weight, own_parameters
+from .working import derive_working_weight, on_local_weights, own_parameters
 
 MicroBatch = Mapping[str, Tensor]
 
@@ -55,7 +55,7 @@ class ShardedModel:
         apply_recompute(model, execution.recompute, execution.recompute_share)
         if execution.compile:
             for part in model.compiled_parts():
-                part.forward = execution.compile(part.forward)
+                part.forward = on_local_weights(part, execution.compile(part.forward))
         self.pipeline = None
         if layout.pp > 1:
             from .pipeline import Pipeline

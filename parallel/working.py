@@ -37,6 +37,26 @@ def _is_at_rest(weight: Any) -> bool:
     return "fsdp" in axes or "expert_fsdp" in axes
 
 
+def on_local_weights(part: nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps DTensors out of a compiled graph.
+
+    They slow compilation, and torch 2.13 fails on one beside attention that is recomputed.
+    """
+    places = [(module._parameters, name) for module, name, _ in own_parameters(part)]
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        split: Any = [(at, key, at[key]) for at, key in places if hasattr(at[key], "to_local")]
+        for at, key, weight in split:
+            at[key] = weight.to_local()
+        try:
+            return compiled(*arguments, **named)
+        finally:
+            for at, key, weight in split:
+                at[key] = weight
+
+    return call
+
+
 def own_parameters(model: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
     """Every parameter, with the module that holds it and its name there."""
     return [

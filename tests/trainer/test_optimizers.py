@@ -139,6 +139,7 @@ def bf16_gradients(layouts):
 def test_bf16_computes_in_bf16_and_keeps_fp32_state():
     exact, single = run_ranks(1, bf16_gradients, ["precision=fp32", ""])[0]
     layouts = ["parallel.shard=2", "parallel.tp=2", "parallel.pp=2", "parallel.cp=2"]
+    layouts.append("parallel.tp=2 compile=true train.recompute=full")
     for gradients in [single, *run_ranks(2, bf16_gradients, layouts)[0]]:
         errors = [relative_error(gradients[name], exact[name]) for name in exact]
         assert min(errors) > 1e-4
