@@ -145,18 +145,19 @@ class Footprint:
             resting += own.total * size
             accumulated = own.trainable * (_FP32 if count > 1 or shards == 1 else 0)
         elif uses_fsdp2:
-            in_use = size * (end.total + 2 * block.total)
+            in_use = size * (end.total + max(end.total, 2 * block.total))
         elif size < _FP32 or shards > 1:  # working copies are saved for the backward pass
             is_kept = execution.recompute != "full" and not (execution.traced and execution.reshard)
             activations += is_kept * in_flight * depth * block.total * size
             in_use = size * (end.total + block.total)
 
         reducing = _FP32 * (shards * layout.replicate > 1)
-        backward = 1.5 * everything - saved + block.trainable * (size + reducing)
-        backward += reducing * max(
-            end.trainable, block.trainable
-        )  # the last one's, still in flight
+        backward = 1.4 * everything - saved + block.trainable * (size + reducing)
         loss = self._loss(layout, execution, tokens, end) if rank == layout.pp - 1 else 0
+        if uses_fsdp2 and (execution.reshard or count == 1):
+            # FSDP2 holds each reduction's input until the next, even across micro-batches.
+            backward += _FP32 * max(end.trainable, block.trainable)
+            loss += _FP32 * end.trainable * (count > 1)
         first = (count > 1) * accumulated + activations + max(backward, loss)
         last = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
         total = state + resting + in_use + max(first, last)

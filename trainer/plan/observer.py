@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.fx import Node
@@ -27,10 +28,13 @@ _ADAM_CONSTANTS = ("beta1", "beta2", "eps", "weight_decay")
 
 
 class Observer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, axes: Mapping[str, str]) -> None:
         """`axes` gives the axis of each of this rank's process groups, by the group's name."""
         super().__init__()
-        self.axes, self.ledger, self.fake = axes, Ledger(), _Device(self)
+        self.axes, self.ledger = axes, Ledger()
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.breaches: dict[Breach, None] = {}
         self.sent: Counter[tuple[str, str]] = Counter()  # bytes, by axis and kind of collective
         self.calls: Counter[tuple[str, str]] = Counter()
@@ -63,7 +67,12 @@ class Observer(TorchDispatchMode):
     @contextmanager
     def watching(self, attends_like_trainium: bool) -> Iterator[None]:
         """Also catches what is not an operator, or is none on the CPU."""
-        resize = UntypedStorage.resize_
+        resize, dispatch, thread = UntypedStorage.resize_, self.fake.dispatch, threading.get_ident()
+
+        def dispatched(*args: Any) -> Any:  # unlike a mode, this is reached from any thread
+            if threading.get_ident() != thread:
+                self.report("threads", "Another thread uses a device tensor.", current_source())
+            return dispatch(*args)
 
         def resized(storage: UntypedStorage, size: int) -> Any:
             self.ledger.resize(storage, size)
@@ -71,9 +80,10 @@ class Observer(TorchDispatchMode):
 
         def copied_to_host(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
             self.report("sync", "The host waits for a copy of a tensor.")
-            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=None)
+            return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
         with (
+            patch.object(self.fake, "dispatch", dispatched),
             patch.object(UntypedStorage, "resize_", resized),
             patch.object(FakeTensor, "cpu", copied_to_host, create=True),
             torch.library._scoped_library("aten", "IMPL") as library,
@@ -87,6 +97,12 @@ class Observer(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented  # it comes back as operators on local tensors
+        if isinstance(func, HigherOrderOperator):  # such as replaying the RNG for recomputation
+            with self.fake:
+                result = func(*args, **kwargs)
+            for tensor in tensors_in(result):
+                self.ledger.add(tensor)
+            return result
         if func.namespace in ("prim", "profiler") or _is_inferring_shapes():
             return func(*args, **kwargs)
         call = Call(func, args, kwargs, self.node is not None)
@@ -99,9 +115,19 @@ class Observer(TorchDispatchMode):
             if self._source().rpartition(":")[0] != optimizer_base.__file__:
                 self.report("sync", "The host waits for a tensor's value.")
             return 0.0 if args[0].is_floating_point() else 0
-        result = self.fake.run(call, is_factory=FakeTensor not in types)
+        result = self._run(call, is_factory=FakeTensor not in types)
         if not func.is_view:
             self._note(call, tensors_in(result))
+        return result
+
+    def _run(self, call: Call, is_factory: bool) -> Any:
+        with self.fake if is_factory else nullcontext():
+            result = call.operator(*call.args, **call.kwargs)
+        if is_factory or call.name == "detach":
+            # These weak references would stop parameters from being swapped in place.
+            converter = self.fake.fake_tensor_converter.meta_converter
+            converter.tensor_memo.clear()
+            converter.describer.lookup_tensor.clear()
         return result
 
     def _note(self, call: Call, outputs: list[Tensor]) -> None:
@@ -157,31 +183,6 @@ class Observer(TorchDispatchMode):
 
     def _source(self) -> str:
         return (self.node and source_in(self.node.stack_trace or "")) or current_source()
-
-
-class _Device(FakeTensorMode):
-    """Unlike the observer, it sees its tensors' operators on any thread."""
-
-    def __init__(self, observer: Observer) -> None:
-        super().__init__(allow_non_fake_inputs=True)
-        self.observer, self.thread = observer, threading.get_ident()
-
-    def run(self, call: Call, is_factory: bool) -> Any:
-        with self if is_factory else nullcontext():
-            result = call.operator(*call.args, **call.kwargs)
-        if is_factory or call.name == "detach":
-            # These weak references would stop parameters from being swapped in place.
-            converter = self.fake_tensor_converter.meta_converter
-            converter.tensor_memo.clear()
-            converter.describer.lookup_tensor.clear()
-        return result
-
-    def dispatch(self, func: Any, *rest: Any, **named: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            self.observer.report(
-                "threads", "Another thread uses a device tensor.", current_source()
-            )
-        return super().dispatch(func, *rest, **named)
 
 
 def _is_inferring_shapes() -> bool:

@@ -1,6 +1,7 @@
 """Runs the real training step as one rank of the target, on fake tensors and a fake group."""
 
 import gc
+import logging
 import multiprocessing
 import traceback
 from collections import Counter
@@ -79,6 +80,7 @@ def trace_ranks(config: Config, target: Target, setup: Setup, ranks: Sequence[in
 
 def _serve(results: Connection, config: Config, target: Target, setup: Setup, rank: int) -> None:
     torch.set_num_threads(1)  # the parent's pool of threads did not come along
+    logging.disable(logging.WARNING)
     gc.freeze()
     try:
         results.send(_trace(config, target, setup, rank))
@@ -105,11 +107,8 @@ def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
 
     try:
         calls, sent, growth = _run_steps(config, target, setup, mesh, observer)
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
-        observer.report("sync", f"The result of {error.func} depends on values.", source_of(error))
-    except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-        reason = str(error).strip().splitlines()[0]
-        observer.report("whole-graph", f"Compilation fails: {reason}", source_of(error))
+    except Exception as error:
+        observer.report(*_breach_behind(error))
     else:
         memory = observer.ledger.at_peak()
         memory["activations"] += growth
@@ -121,6 +120,19 @@ def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
         signatures = len(observer.signatures)
         return Trace(rank, found, memory, traffic, compiler.graphs, signatures, observer.order)
     return Trace(rank, list(observer.breaches))
+
+
+def _breach_behind(error: BaseException) -> tuple[str, str, str]:
+    """Raises an error that is no breach of a rule."""
+    cause = error
+    while cause:  # a pipeline wraps what its stages raise
+        if isinstance(cause, DataDependentOutputException | DynamicOutputShapeException):
+            return "sync", f"The result of {cause.func} depends on values.", source_of(cause)
+        if isinstance(cause, TorchDynamoException | FailOnRecompileLimitHit):
+            reason = str(cause).strip().splitlines()[0]
+            return "whole-graph", f"Compilation fails: {reason}", source_of(cause)
+        cause = cause.__cause__
+    raise error
 
 
 def _run_steps(
