@@ -12,6 +12,7 @@ from ..models.base import Model
 from ..models.moe import Experts
 from ..models.shape import Shape
 from ..parallel.layout import Layout, balance_stages
+from ..parallel.recompute import block_modes
 from ..parallel.sharded import Execution
 from .backends.base import Backend
 from .config import Config
@@ -95,6 +96,11 @@ class Footprint:
         stages = layout.pp * layout.stages_per_rank
         return [len(own) for own in balance_stages(self.depth, stages, self.model.head_cost())]
 
+    def modes(self, execution: Execution) -> dict[str, float]:
+        """The share of the blocks under each mode of recomputation."""
+        modes = block_modes(self.depth, execution.recompute, execution.recompute_share)
+        return {mode: modes.count(mode) / self.depth for mode in set(modes)}
+
     def parts(self, rank: int, layout: Layout) -> tuple[int, Weights, Weights]:
         """A pipeline rank's count of blocks, each block's weights and the rest, after TP."""
         depth = sum(self.stage_depths(layout)[rank :: layout.pp])
@@ -123,16 +129,18 @@ class Footprint:
         depth, block, outside = self.parts(rank, layout)
         own = Weights.sum([block.scaled(depth), outside])
         moments = depth * block.trainable * self.block_moments + outside.trainable * self.moments
-        state = _FP32 * (own.total + moments) / shards
-        gradients = _FP32 * own.trainable / shards
+        master = execution.weight_dtype.itemsize
+        state = (size * (own.total - own.trainable) + master * (own.trainable + moments)) / shards
+        gradients = master * own.trainable / shards
 
         # A pipeline's earlier ranks begin more micro-batches before they finish one.
         in_flight = min(layout.pp - rank, count)
         if layout.stages_per_rank > 1:
             chunks = (layout.stages_per_rank - 1) * layout.pp + 2 * (layout.pp - rank) - 1
             in_flight = min(chunks / layout.stages_per_rank, count)
-        saved, everything = self._activations(layout, execution, tokens)
-        activations = in_flight * depth * saved
+        saved, modes = self._activations(layout, execution, tokens), self.modes(execution)
+        activations = in_flight * depth * sum(saved[mode] * share for mode, share in modes.items())
+        not_rerun = in_flight * depth * (1 - modes.get("full", 0))
         hidden = tokens / layout.cp / layout.tp * self.width * size
         ends = 2 * layout.stages_per_rank - (rank in (0, layout.pp - 1))
         resting = ends * count * hidden if layout.pp > 1 else 0  # receive buffers, one for each
@@ -146,13 +154,17 @@ class Footprint:
             accumulated = own.trainable * (_FP32 if count > 1 or shards == 1 else 0)
         elif uses_fsdp2:
             in_use = size * (end.total + max(end.total, 2 * block.total))
-        elif size < _FP32 or shards > 1:  # working copies are saved for the backward pass
-            is_kept = execution.recompute != "full" and not (execution.traced and execution.reshard)
-            activations += is_kept * in_flight * depth * block.total * size
+        elif shards > 1:  # traced: what is gathered is saved for the backward pass
+            activations += (not execution.reshard) * not_rerun * block.total * size
             in_use = size * (end.total + block.total)
+        elif size < master:  # and so are copies in the working precision
+            activations += not_rerun * block.trainable * size
+            in_use = size * (end.trainable + block.trainable)
 
         reducing = _FP32 * (shards * layout.replicate > 1)
-        backward = 1.4 * everything - saved + block.trainable * (size + reducing)
+        backward = (
+            1.4 * saved["none"] - saved[execution.recompute] + block.trainable * (size + reducing)
+        )
         loss = self._loss(layout, execution, tokens, end) if rank == layout.pp - 1 else 0
         if uses_fsdp2 and (execution.reshard or count == 1):
             # FSDP2 holds each reduction's input until the next, even across micro-batches.
@@ -162,22 +174,19 @@ class Footprint:
         last = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
         total = state + resting + in_use + max(first, last)
 
-        layers = 1 if execution.recompute == "full" else in_flight * depth
         heads = self.shape.heads / layout.tp / layout.cp if self.shape and self.is_bounded else 0
-        scores = (layers + 2) * heads * tokens * self.seq_len * _FP32
+        scores = (max(not_rerun, 1) + 2) * heads * tokens * self.seq_len * _FP32
         return Memory(state, total, scores, rank)
 
-    def _activations(
-        self, layout: Layout, execution: Execution, tokens: int
-    ) -> tuple[float, float]:
-        """The bytes that a block saves for the backward pass, and would with no recomputation."""
+    def _activations(self, layout: Layout, execution: Execution, tokens: int) -> dict[str, float]:
+        """The bytes that a block saves for the backward pass, under each mode of recomputation."""
         shape, size, tp = self.shape, execution.dtype.itemsize, layout.tp
         seen = tokens / layout.cp  # by the layers that TP splits
         block_input = seen / tp * self.width
         if not shape:  # an unknown block: about what goes into and comes out of each matrix
+            whole_input = seen * self.width * size
             everything = seen * (self._features / tp + 8 * self.width) * size
-            saved = everything if execution.recompute == "none" else seen * self.width * size
-            return saved, everything
+            return {"none": everything} | dict.fromkeys(("selective", "full"), whole_input)
 
         is_lean = bool(execution.compile) and self.compiler_saves_less
         widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
@@ -194,8 +203,11 @@ class Footprint:
             feed_forward += (rows * per_unit + 3 * copies * self.width) * experts.width / tp
         else:
             feed_forward = seen * (self.width + per_unit * shape.ffn_width / tp)
-        saved = {"none": attention + feed_forward, "selective": attention + block_input}
-        return saved.get(execution.recompute, block_input) * size, saved["none"] * size
+        return {
+            "none": (attention + feed_forward) * size,
+            "selective": (attention + block_input) * size,
+            "full": block_input * size,
+        }
 
     def _loss(self, layout: Layout, execution: Execution, tokens: int, head: Weights) -> float:
         size, seen = execution.dtype.itemsize, tokens / layout.cp

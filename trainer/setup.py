@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-
-import torch
 
 from ..common.errors import UserError
 from ..data.tokenizer import Tokenizer
@@ -14,11 +12,11 @@ from ..models.build import build_model
 from ..parallel.layout import Layout, check_layout, resolve_layout
 from ..parallel.sharded import Execution
 from .backends.base import GIB, Backend
-from .config import Config
+from .config import Config, TrainConfig
+from .execution import requested_execution
 from .memory import Footprint, Memory
 from .world import World
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _HEADROOM = 0.8  # of memory, for what the estimate cannot see: fragments, buffers, the runtime
 _BYTE_VOCABULARY = 258
 
@@ -75,10 +73,7 @@ def setups_on(
     """Each recomputation, micro-batch and resharding that the settings allow, fastest first."""
     model, train, parallel = footprint.model, config.train, config.parallel
     precision = backend.default_precision if config.precision == "auto" else config.precision
-    compiles = backend.compiles_by_default if config.compile == "auto" else config.compile
-    if parallel.traced and not compiles:
-        raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
-    compile = backend.compile if compiles else None
+    requested = requested_execution(config, backend, model, layout, precision)
     tokens = config.data.seq_len if model.vocab_size else 1
     share = math.ceil(train.global_batch / layout.data_ranks)
     if train.micro_batch:
@@ -87,13 +82,21 @@ def setups_on(
         largest = min(backend.micro_batch_tokens * layout.cp // tokens, share // layout.pp)
         sizes = [size for size in range(max(1, largest), 0, -1) if share % size == 0]
 
-    recomputes = ["none", "selective", "full"] if train.recompute == "auto" else [train.recompute]
     reshards = [False, True] if parallel.reshard is None else [parallel.reshard]
-    for recompute, size, reshard in product(recomputes, sizes, reshards):
+    for (mode, blocks), size, reshard in product(_recomputations(train), sizes, reshards):
         count = layout.micro_batches(math.ceil(share / size))
-        execution = Execution(_DTYPES[precision], recompute, reshard, parallel.traced, compile)
+        execution = replace(requested, recompute=mode, recompute_share=blocks, reshard=reshard)
         memory = footprint.estimate(layout, execution, size * tokens, count)
         yield Setup(model, layout, execution, precision, tokens, size, count, memory)
+
+
+def _recomputations(train: TrainConfig) -> list[tuple[str, float]]:
+    """Each mode, with the share of the blocks that take it."""
+    stated = train.recompute_share
+    if train.recompute != "auto":
+        return [(train.recompute, 1.0 if stated is None else stated)]
+    shares = (0.25, 0.5, 0.75, 1.0) if stated is None else (stated,)
+    return [("none", 1.0), *product(("selective", "full"), shares)]
 
 
 def check_fits(setup: Setup, backend: Backend, world: World) -> None:

@@ -104,7 +104,7 @@ def _judge_memory(plan: Plan, setup: Setup) -> None:
 
 
 def _warnings(plan: Plan, setup: Setup) -> Iterator[str]:
-    if warning := plan.target.layout_warning(setup.layout):
+    if warning := plan.target.backend.layout_warning(setup.layout):
         yield warning
     batch = plan.config.train.global_batch
     slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks

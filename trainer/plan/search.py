@@ -24,6 +24,7 @@ class Option:
     @property
     def overrides(self) -> list[str]:
         setup, layout = self.setup, self.setup.layout
+        share = setup.execution.recompute_share
         degrees = {name: getattr(layout, name) for name in ("pp", "replicate", "cp", "ep")}
         return [
             f"parallel.tp={layout.tp}",
@@ -31,6 +32,7 @@ class Option:
             f"parallel.reshard={str(setup.execution.reshard).lower()}",
             f"train.micro_batch={setup.micro_batch}",
             f"train.recompute={setup.execution.recompute}",
+            *([f"train.recompute_share={share}"] if share < 1 else []),
         ]
 
 
@@ -65,7 +67,7 @@ def search(
         if family not in options:
             with suppress(UserError):  # last, because walking a large mesh is the slow part
                 target.backend.check_layout(layout)
-                options[family] = Option(setup, speed, target.layout_warning(layout))
+                options[family] = Option(setup, speed, target.backend.layout_warning(layout))
         if len(options) == count:
             break
     return list(options.values())

@@ -77,6 +77,7 @@ def _setup(setup: Setup) -> Document:
         "compile": bool(execution.compile),
         "traced": execution.traced,
         "recompute": execution.recompute,
+        "recompute_share": execution.recompute_share,
         "reshard": execution.reshard,
         "micro_batch": setup.micro_batch,
         "accumulation": setup.accumulation,
@@ -131,7 +132,7 @@ def search_as_text(document: Document) -> str:
             (
                 str(number),
                 setup["layout"] + " *" * bool(option["warning"]),
-                setup["recompute"],
+                _recompute(setup),
                 f"{setup['accumulation']} x {setup['micro_batch']}",
                 f"{setup['quick_memory_estimate'] / GIB:.1f}",
                 f"{estimate['step_s']:.3g} s",
@@ -163,10 +164,15 @@ def _step(setup: Document) -> str:
     mode = "traced" if setup["traced"] else "compiled" if setup["compile"] else "eager"
     return (
         f"{setup['accumulation']} x {setup['micro_batch']} sequences a rank; "
-        f"{setup['precision']}, {mode}; recompute {setup['recompute']}"
+        f"{setup['precision']}, {mode}; recompute {_recompute(setup)}"
         + "; weights resharded after use"
         * setup["reshard"]
     )
+
+
+def _recompute(setup: Document) -> str:
+    share = setup["recompute_share"]
+    return setup["recompute"] + f" in {share:.0%} of blocks" * (share < 1)
 
 
 def _memory(document: Document) -> str:

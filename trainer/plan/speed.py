@@ -63,7 +63,8 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
     own = Weights.sum([block.scaled(depth), outside])
     seen = setup.micro_batch * setup.tokens_per_sample / layout.cp
     hidden = seen * footprint.width * size
-    again = {"none": 0, "selective": 1, "full": 3}[execution.recompute]
+    modes = footprint.modes(execution)
+    selective, full = modes.get("selective", 0), modes.get("full", 0)
 
     def each_block(kind: str, degree: int, payload: float, calls: float) -> tuple[float, float]:
         return bytes_sent(kind, payload, degree) * calls * depth * count, calls * depth * count
@@ -74,18 +75,18 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
     moved = (own.total * size * gathers + own.trainable * 4 * reductions) / layout.fsdp_ranks
     calls = (depth + 2) * (gathers + reductions)
     gradients = own.trainable * 4 / layout.fsdp_ranks
+    ends = 4 / max(depth, 1) / min(layout.pp, 2)  # the embedding's and the head's, per block
     by_axis = {
-        "tp": each_block("reduce-scatter", layout.tp, hidden, 8 + again + 3 / max(depth, 1)),
+        "tp": each_block("reduce-scatter", layout.tp, hidden, 8 + selective + 3 * full + ends),
         "fsdp": (moved * (1 - experts) * (layout.fsdp_ranks - 1), calls),
         "expert_fsdp": (moved * experts * (layout.fsdp_ranks // layout.ep - 1), calls),
-        "ep": each_block("all-gather", layout.ep, hidden, 4 + bool(again)),
+        "ep": each_block("all-gather", layout.ep, hidden, 4 + selective + full),
         "replicate": (bytes_sent("all-reduce", gradients, layout.replicate), depth + 2),
     }
     if shape and layout.cp > 1:
         heads = shape.heads / layout.tp + math.lcm(shape.kv_heads // layout.tp, layout.cp)
-        passes = 3 if execution.recompute == "full" else 2
         payload = seen * heads * shape.head_dim * size
-        by_axis["cp"] = each_block("all-to-all", layout.cp, payload, 2 * passes)
+        by_axis["cp"] = each_block("all-to-all", layout.cp, payload, 4 + 2 * full)
     if layout.pp > 1:
         sends = count * (2 * layout.stages_per_rank - 1)
         by_axis["pp"] = hidden / layout.tp * sends, sends
@@ -94,9 +95,10 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
 
 def _extra_flops(footprint: Footprint, setup: Setup) -> float:
     """Per token: recomputation, and experts' rows that are only padding."""
-    shape, recompute = footprint.shape, setup.execution.recompute
+    shape, modes = footprint.shape, footprint.modes(setup.execution)
+    selective, full = modes.get("selective", 0), modes.get("full", 0)
     if not shape:
-        return footprint.flops_per_token / 3 * (recompute != "none")
+        return footprint.flops_per_token / 3 * (selective + full)
     units, padding = shape.ffn_width, 0.0
     if shape.experts:
         units = shape.experts.active * shape.experts.width
@@ -106,8 +108,8 @@ def _extra_flops(footprint: Footprint, setup: Setup) -> float:
             padding = rows * shape.experts.width - units
     per_unit = 2 * shape.width * shape.depth  # of one matrix, forward
     blocks = (footprint.flops_per_token - 6 * shape.vocab_size * shape.width) / 3
-    repeated = {"none": 0, "selective": 2 * per_unit * units, "full": blocks - per_unit * units}
-    return repeated[recompute] + per_unit * padding * (9 if recompute == "none" else 12)
+    repeated = selective * 2 * per_unit * units + full * (blocks - per_unit * units)
+    return repeated + per_unit * padding * (9 + 3 * (selective + full))
 
 
 def _seconds(target: Target, setup: Setup, axis: str, size: float, calls: float) -> float:

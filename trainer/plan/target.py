@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...common.errors import UserError
 from ...models.kernels.attention import reference_attention
-from ...parallel.layout import Layout
 from ..backends.base import GIB, Backend
 from ..backends.cpu import Cpu
 from ..backends.cuda import Cuda
@@ -43,9 +42,6 @@ class Target:
 
     def world(self, rank: int = 0) -> World:
         return World(rank, self.ranks, rank % self.ranks_per_node, self.ranks_per_node)
-
-    def layout_warning(self, layout: Layout) -> str | None:
-        return self.backend.layout_warning(layout) if isinstance(self.backend, Neuron) else None
 
     def link(self, ranks: Sequence[int]) -> str:
         """The slowest kind of link between some ranks."""
@@ -90,8 +86,8 @@ class _AbsentGpu(Cuda):
     def memory_bytes(self, world: World) -> int:
         return self.chip.memory_gib * GIB
 
-    def describe(self) -> str:
-        return self.chip.name
+    def supports(self, option: str) -> bool:
+        return True
 
 
 def _like_a_fused_kernel(

@@ -94,10 +94,10 @@ def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
     backend, layout = target.backend, setup.layout
     if layout.ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
-    mesh = Mesh(layout, torch.device("cpu"))
+    mesh = Mesh(layout, torch.device("cpu"), backend.rank_order(layout))
     observer = Observer(_axes(mesh))
     if layout.pp > 1:
-        _skip_pipeline_vote()
+        skip_pipeline_vote()
     compiler = Compiler(observer, like_inductor=backend.compile_backend == "inductor")
     backend.compile_backend = compiler  # pyright: ignore[reportAttributeAccessIssue]
     for module in setup.model.modules():
@@ -154,7 +154,8 @@ def _run_steps(
         return observer.calls - calls, observer.sent - sent, ledger.live
 
     with observer.watching(target.is_trainium):
-        step = TrainStep(setup, config.optimizer, target.backend, mesh)
+        unrecorded = replace(setup, execution=replace(setup.execution, replay=False))
+        step = TrainStep(unrecorded, config.optimizer, target.backend, mesh)
         ledger.label((shard.local for shard in step.optimizer.state.values()), "optimizer")
         ledger.label((shard.local for shard in step.model.weights.values()), "weights")
         step(shares[0], 1e-4)
@@ -190,7 +191,7 @@ def _share(config: Config, setup: Setup, mesh: Mesh, observer: Observer, count: 
     return replace(share, micro_batches=batches, target_count=count_on_device)
 
 
-def _skip_pipeline_vote() -> None:
+def skip_pipeline_vote() -> None:
     """Stages first ask each other if all know their shapes. Ours do, and nobody would answer."""
     from torch.distributed.pipelining import _utils, schedules
 
