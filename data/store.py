@@ -41,13 +41,13 @@ class Store:
         """Only a stream from the Hub stops at `wanted` tokens."""
         self.source, self.encoder, self.folder = source, encoder, cache_folder("tokens")
         self.wanted = math.inf if isinstance(source, FileSource) else wanted
-        self._manifest = self._note("source", source.stamp)
+        self.manifest = self._note("source", source.stamp)
         # Of the processes that share some cores, one is enough to keep them busy.
-        self._turn = self._note("cores", self._manifest.name, socket.gethostname(), usable_cores())
+        self._turn = self._note("cores", self.manifest.name, socket.gethostname(), usable_cores())
         self._complete: dict[int, Shard] = {}
 
     def find(self) -> Stored | None:
-        if not (note := read_note(self._manifest)):
+        if not (note := read_note(self.manifest)):
             return None
         tokens = TokenStream(self.folder, [Shard(**shard) for shard in note["shards"]])
         is_enough = note["is_complete"] or tokens.size >= self.wanted
@@ -89,7 +89,7 @@ class Store:
         if is_unbroken:
             is_complete = len(self._complete) == len(self.source.parts)
             note = {"shards": [asdict(shard) for shard in shards], "is_complete": is_complete}
-            write_note(self._manifest, note)
+            write_note(self.manifest, note)
         return is_unbroken
 
     def _obtain(self, part: FilePart | HubPart, limit: float, progress: Progress) -> Shard | None:
