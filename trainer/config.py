@@ -95,6 +95,9 @@ class LogConfig:
     untimed_steps: int = setting(
         2, "Warm-up steps that the closing speed figure leaves out.", minimum=0
     )
+    wandb: str | None = setting(
+        None, "Also log to this Weights & Biases project. Needs the `wandb` extra.", as_typed=True
+    )
 
 
 @dataclass
