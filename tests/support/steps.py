@@ -98,7 +98,9 @@ class Trial:
 
     def whole(self, shards):
         """Puts the ranks' pieces together. Copies must agree, and no element may be missing."""
-        own = {n: (s.shape, s.region, s.local.cpu().numpy().copy()) for n, s in shards.items()}
+        own = {
+            n: (s.shape, s.region, s.local.float().cpu().numpy().copy()) for n, s in shards.items()
+        }
         tensors = {}
         for pieces in self.world.gather(own):
             for name, (shape, region, piece) in pieces.items():

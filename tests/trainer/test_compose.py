@@ -1,0 +1,89 @@
+from pathlib import Path
+
+import pytest
+
+from myelin.common.errors import UserError
+from myelin.trainer.compose import compose, load, recipe_names, sweep, to_yaml
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_every_recipe_composes_and_survives_a_round_trip(recipe):
+    config = compose([f"recipe={recipe}"])
+    Path("config.yaml").write_text(to_yaml(config))
+    assert load(Path("config.yaml")) == config
+
+
+def test_a_group_on_the_command_line_wins_over_the_recipe():
+    assert compose(["recipe=mlp"]).optimizer.name == "sgd"
+    assert compose(["optimizer=muon", "recipe=mlp"]).optimizer.name == "muon"
+    data = compose(["recipe=llama8b", "data=synthetic"]).data
+    assert (data.synthetic, data.path, data.seq_len) == (True, None, 8192)
+
+
+@pytest.mark.parametrize(
+    "path", ["données/été 1.txt", "a=b/c,d", "007", "it's $HOME $(x)", "C:\\x\\", "*.txt", "true"]
+)
+def test_paths_work_as_typed(path):
+    config = compose([f"data.path={path}", f"run.dir={path}"])
+    Path("config.yaml").write_text(to_yaml(config))
+    assert config.data.path == config.run.dir == load(Path("config.yaml")).data.path == path
+
+
+def test_the_run_folder_follows_the_experiment_and_not_how_it_is_run():
+    def folder(overrides):
+        return compose(overrides.split()).run.dir
+
+    same = "device=cpu compile=true parallel.tp=2 train.micro_batch=1 train.recompute=full"
+    assert folder(f"{same} log.every=3 train.stop_at=2 precision=bf16 seed=0") == folder("")
+    others = [
+        "",
+        "seed=1",
+        "train.global_batch=3",
+        "optimizer.lr=1",
+        "optimizer=sgd",
+        "data.path=x",
+    ]
+    others += ["train.steps=7", "schedule.floor=0", "model.config.hidden_size=64", "precision=fp8"]
+    assert len({folder(overrides) for overrides in others}) == len(others)
+
+
+def test_a_users_recipe_builds_on_a_shipped_one():
+    Path("my recipes/recipe").mkdir(parents=True)
+    Path("my recipes/recipe/mine.yaml").write_bytes(
+        b"\xef\xbb\xbfdefaults: [llama1b, _self_]\r\ntrain:\r\n  steps: 5\r\n"
+    )
+    config = compose(["recipe=mine"], "my recipes")
+    assert (config.train.steps, config.model.config["hidden_size"]) == (5, 2048)
+
+    Path("my recipes/recipe/mine.yaml").write_text("train:\n  stepz: 5\n")
+    with pytest.raises(UserError, match=r"no setting 'train.stepz'. Did you mean train.steps\?"):
+        compose(["recipe=mine"], "my recipes")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trian.steps=5", "Did you mean train.steps?"),
+        ("lr=1", "Did you mean optimizer.lr?"),
+        ("recipe=lama8b", "Did you mean llama8b?"),
+        ("train.steps=many", "train.steps is not valid"),
+        ("train.steps=0", "train.steps=0 is too small"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("optimizer=adam", "adamw, muon, sgd"),
+        ("device=tpu", "Choose from auto, cpu, cuda, neuron"),
+        ("llama8b", "Write KEY=VALUE"),
+        ("seed=1,2", "--multirun"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_fix(override, message):
+    with pytest.raises(UserError) as mistake:
+        compose([override])
+    assert message in str(mistake.value)
+
+
+def test_a_sweep_is_the_product_of_its_axes():
+    assert sweep(["seed=range(1,3)", "data.path=é a,b", "train.steps=4"]) == [
+        [f"seed={seed}", f"data.path={path}", "train.steps=4"]
+        for seed in (1, 2)
+        for path in ("é a", "b")
+    ]

@@ -1,0 +1,88 @@
+"""FP8 and compact optimizer state, on the CPU's emulation of both."""
+
+import numpy as np
+import pytest
+import torch
+
+from myelin.trainer.optim.compact import _mix, round_randomly
+from myelin.trainer.records import read_metrics
+from tests.support import runs
+from tests.support.ranks import myelin, run_ranks
+from tests.support.steps import Rig, assert_close, relative_error
+
+ALIGNED = "model.config.hidden_size=64 model.config.intermediate_size=96"
+
+
+def second_step(layouts):
+    """The gradients of a step whose scales come from the step before, and those scales."""
+    rig, results = Rig(), []
+    for layout in layouts:
+        trial = rig.build(
+            [*ALIGNED.split(), "model.config.initializer_range=0.05", *layout.split()]
+        )
+        trial.train(1, lr=0.0)
+        state = trial.whole(trial.step.state())
+        ranges = {key: row for key, row in state.items() if key.startswith("fp8_ranges")}
+        results.append((trial.train(2)[2], ranges))
+    return results
+
+
+def test_fp8_gradients_are_near_fp32s_on_every_layout():
+    (exact, _), *alone = run_ranks(1, second_step, ["", "precision=fp8"])[0]
+    layouts = ["parallel.shard=2 train.micro_batch=1", "parallel.tp=2", "parallel.pp=2"]
+    layouts.append("parallel.tp=2 compile=true train.recompute=full")
+    split = run_ranks(2, second_step, [f"precision=fp8 {layout}" for layout in layouts])[0]
+    for gradients, ranges in alone + split:
+        errors = [relative_error(gradients[name], exact[name]) for name in exact]
+        assert 0.02 < np.median(errors) < max(errors) < 0.25  # e5m2 keeps three bits
+        assert_close(ranges, alone[0][1], 0.2)
+    assert alone[0][1]["fp8_ranges.0"][0] < 64  # it moved from where it began
+
+
+@pytest.mark.parametrize("option", ["precision=fp8", "precision=bf16 optimizer.compact=true"])
+def test_a_resumed_run_is_bit_exact(option):
+    overrides = [*ALIGNED.split(), *option.split(), "train.steps=6"]
+    runs.train("whole", *overrides)
+    runs.train("parts", *overrides, "train.stop_at=3")
+    runs.train("parts", *overrides)
+    runs.assert_identical(runs.state("parts"), runs.state("whole"))
+
+
+def test_neuron_refuses_fp8():
+    finished = myelin("train", "data=synthetic", "precision=fp8", standin=True, check=False)
+    assert "precision=fp8 does not run on this neuron device" in finished.output
+
+
+def test_random_rounding_is_unbiased():
+    noise = _mix(torch.arange(2**18, dtype=torch.int32) ^ 12345)
+    for value in (1.001, -1.001, 3e-7):
+        rounded = round_randomly(torch.full((2**18,), value), noise).double()
+        assert len(rounded.unique()) == 2
+        assert rounded.mean().item() == pytest.approx(value, rel=3e-5)
+
+
+def weight_change(layouts):
+    rig, changes = Rig(), []
+    for layout in layouts:
+        trial = rig.build(["precision=bf16", *layout.split()])
+        before = trial.weights()
+        for _ in range(10):
+            trial.step(trial.share(1), 1e-4)  # well below the last digit of most weights
+        after = trial.weights()
+        changes.append(np.concatenate([(after[n] - before[n]).ravel() for n in before]))
+    return changes
+
+
+def test_compact_state_keeps_small_updates_on_average():
+    layouts = ["", "optimizer.compact=true", "optimizer.compact=true parallel.tp=2 compile=true"]
+    exact, *compact = run_ranks(2, weight_change, layouts)[0]
+    for change in compact:
+        assert change @ exact / (exact @ exact) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["precision=fp8", "precision=bf16 optimizer.compact=true"])
+def test_real_text_trains(option, tmp_path):
+    myelin("train", *option.split(), "train.steps=20", "train.global_batch=4", "run.dir=run")
+    first, *_, last = (row["eval_loss"] for row in read_metrics(tmp_path / "run"))
+    assert last < first - 1
