@@ -25,5 +25,5 @@ lint: .venv/installed-all
 	touch $@
 
 .venv/installed-all: .venv/installed
-	$(INSTALL) --editable '.[test,lint,titan]'
+	$(INSTALL) --editable '.[test,lint,titan,wandb]'
 	touch $@

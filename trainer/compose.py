@@ -161,4 +161,8 @@ def _explained() -> Iterator[None]:
             raise UserError(f"There is no setting '{key}'. {_suggest_key(key)}") from error
         if key:
             raise UserError(f"{key} is not valid: {str(cause).splitlines()[0]}") from error
+        if "Ambiguous value" in str(error):
+            raise UserError(
+                f"{str(error).splitlines()[0]}. For a sweep, add --multirun."
+            ) from error
         raise UserError(f"The settings could not be read: {error}") from error

@@ -7,53 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import write_atomically
+from .boards import Boards
+from .config import Config
 
 Metrics = dict[str, Any]
-
-_CHARTS = {
-    "loss": "loss/train",
-    "eval_loss": "loss/held_out",
-    "grad_norm": "optimizer/grad_norm",
-    "lr": "optimizer/lr",
-    "steps_per_s": "speed/steps_per_s",
-    "tokens_per_s": "speed/tokens_per_s",
-    "mfu": "speed/mfu",
-}
 
 
 class Records:
     """Drops what was logged after `step`, where the run resumes: those steps will run again."""
 
-    def __init__(self, folder: Path, step: int, settings: str) -> None:
-        self.folder, self.step, self.settings = folder, step, settings
-        self.file = folder / "metrics.jsonl"
-        self.history = [row for row in read_metrics(folder) if row["step"] <= step]
+    def __init__(self, config: Config, step: int) -> None:
+        self.config, self.step, self.file = config, step, config.run_dir / "metrics.jsonl"
+        self.history = [row for row in read_metrics(config.run_dir) if row["step"] <= step]
         write_atomically(self.file, "".join(map(_line, self.history)))
 
     def write(self, metrics: Metrics) -> None:
         self.history.append(metrics)
         with self.file.open("a") as file:
             file.write(_line(metrics))
-        for name, value in metrics.items():
-            if name != "step" and value is not None:
-                self.board.add_scalar(_CHARTS.get(name, f"device/{name}"), value, metrics["step"])
-
-    def write_text(self, title: str, text: str, step: int) -> None:
-        indented = "".join(f"    {line}\n" for line in text.splitlines())  # not read as Markdown
-        self.board.add_text(title, indented, step)
+        self.boards.add_metrics(metrics)
 
     @cached_property
-    def board(self) -> Any:
-        """Opened on first use, since its import would delay the first step."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.board = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-        self.write_text("config", self.settings, self.step + 1)
-        return self.board
+    def boards(self) -> Boards:
+        return Boards(self.config, self.step)
 
     def close(self) -> None:
-        if "board" in vars(self):
-            self.board.close()
+        if "boards" in vars(self):
+            self.boards.close()
 
 
 def read_metrics(folder: Path) -> list[Metrics]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..data.samples import Data
 from . import console
 from .backends.base import GIB, Backend
-from .compose import to_yaml
+from .boards import check_boards
 from .config import Config
 from .meter import Meter
 from .records import Metrics, Records
@@ -18,6 +18,7 @@ class Report:
     def __init__(self, config: Config, setup: Setup, backend: Backend, world: World) -> None:
         """Call before the model is split, while it can still count its whole self."""
         self.config, self.setup, self.backend, self.world = config, setup, backend, world
+        check_boards(config)
         self.parameters = setup.model.parameter_count()
         self.flops_per_token = setup.model.flops_per_token()
         self.tokens_per_step = config.train.global_batch * setup.tokens_per_sample
@@ -28,7 +29,7 @@ class Report:
     def begin(self, data: Data, step: int) -> None:
         config, setup, train = self.config, self.setup, self.config.train
         if self.world.is_main:
-            self.records = Records(config.run_dir, step, to_yaml(config))
+            self.records = Records(config, step)
         samples = train.steps * train.global_batch
         epochs = f"; {samples / data.epoch_size:.3g} epochs" if data.epoch_size else ""
         slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks

@@ -103,3 +103,12 @@ def test_settings_and_help_need_no_torch():
         finished = run(sys.executable, "-X", "importtime", "-m", "myelin.scripts", *words)
         assert finished.returncode == 0
         assert not re.search(r"\| +(torch|datasets|transformers)$", finished.stdout, re.M)
+
+
+@pytest.mark.slow
+def test_wandb_receives_the_metrics():
+    pytest.importorskip("wandb")
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": Path.cwd()}
+    myelin("train", *SMALL, "train.steps=2", "log.wandb=demo", "run.dir=run", env=env)
+    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    assert b"loss/train" in record.read_bytes()
