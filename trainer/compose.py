@@ -154,8 +154,8 @@ def _explained() -> Iterator[None]:
         raise UserError(f"There is no config '{error.missing_cfg_file}'.{choices}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
         cause: Any = error
-        while not isinstance(cause, OmegaConfBaseException) and cause.__cause__:
-            cause = cause.__cause__
+        while not isinstance(cause, OmegaConfBaseException) and cause.__context__:
+            cause = cause.__context__
         key = getattr(cause, "full_key", None)
         if key and isinstance(cause, ConfigKeyError | ConfigAttributeError):
             raise UserError(f"There is no setting '{key}'. {_suggest_key(key)}") from error
