@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-slow test-device lint
 
@@ -9,10 +10,10 @@ demo: .venv/installed
 	$(BIN)/myelin generate outputs/demo --prompt 'def ' --temperature 0.7
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST)
 
-test-slow: .venv/installed-all
-	$(BIN)/pytest --numprocesses 2 -m slow
+test-slow: .venv/installed-all .venv-pcluster/installed
+	$(PYTEST) -m slow
 
 lint: .venv/installed-all
 	$(BIN)/ruff check .
@@ -26,4 +27,10 @@ lint: .venv/installed-all
 
 .venv/installed-all: .venv/installed
 	$(INSTALL) --editable '.[test,lint,titan,wandb]'
+	touch $@
+
+# Apart, because its pins clash with ours.
+.venv-pcluster/installed:
+	$(PYTHON) -m venv .venv-pcluster
+	.venv-pcluster/bin/pip install --quiet aws-parallelcluster==3.16.1
 	touch $@
