@@ -27,23 +27,30 @@ class ChunkLoss(nn.Module):
         self, hidden: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         logits = (hidden @ weight.T).float()
-        log_probs = logits.log_softmax(1)
-        if self.merge is not None:
-            own = logits[:, :1] - log_probs[:, :1]
-            log_probs = log_probs.add_(own - self.merge(own))
+        own, probs = _softmax(logits)
+        whole = own if self.merge is None else self.merge(own)
         column = targets[:, None] - self.first_id
         is_here = (column >= 0) & (column < weight.shape[0])
         index = column.clamp(0, weight.shape[0] - 1).long()
-        loss = -(log_probs.gather(1, index) * is_here).sum()
+        loss = ((whole - logits.gather(1, index)) * is_here).sum()
         if not with_gradient:
             return loss, None
-        grad = log_probs.exp_()
+        grad = probs.mul_((own - whole).exp() * (targets[:, None] >= 0))
         if torch.compiler.is_compiling():  # a comparison fuses, where a scatter would not
             ids = torch.arange(weight.shape[0], dtype=column.dtype, device=column.device)
             grad = torch.where(ids == column, grad - 1, grad)
         else:
             grad = grad.scatter_add_(1, index, -is_here.float())
-        return loss, grad.mul_(targets[:, None] >= 0).to(hidden.dtype)
+        return loss, grad.to(hidden.dtype)
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, and its probabilities."""
+    if torch.compiler.is_compiling():  # one reduction, which the rest fuses with
+        log_probs = logits.log_softmax(1)
+        return logits[:, :1] - log_probs[:, :1], log_probs.exp()
+    probs = logits.softmax(1)  # run one by one, two maxima cost far less than a second `exp`
+    return logits.amax(1, keepdim=True) - probs.amax(1, keepdim=True).log(), probs
 
 
 class Head(nn.Module):

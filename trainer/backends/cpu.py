@@ -4,10 +4,12 @@ import ctypes
 import platform
 import resource
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from ...models.kernels.banded import banded_attention
 from ...models.kernels.choice import Kernels
@@ -22,7 +24,7 @@ class Cpu(Backend):
     process_group = "gloo"
     compiles_by_default = False
     default_precision = "fp32"
-    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
+    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**24, has_grouped_matmul=True)
     micro_batch_tokens = 2048
     options = ("precision=fp8", "optimizer.compact=true")  # for checking them, not for speed
 
@@ -44,6 +46,12 @@ class Cpu(Backend):
     def describe(self) -> str:
         threads = torch.get_num_threads()
         return f"CPU, {threads} thread{'s' * (threads > 1)}"
+
+    @staticmethod
+    def norms(tensors: list[Tensor]) -> list[Tensor]:
+        """Row by row: torch adds squares one after another, and is 0.5% off by 60 million."""
+        norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+        return [norm(norm(tensor, dim=-1)) for tensor in tensors]
 
     def synchronize(self) -> None:
         pass

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from myelin.trainer.backends.cpu import Cpu
@@ -30,3 +31,10 @@ def precision_where_inputs_are_rounded():
 
 def test_a_cpu_that_would_round_is_not_allowed_to():
     assert run_ranks(1, precision_where_inputs_are_rounded) == ["highest"]
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    torch.manual_seed(0)
+    tensors = [torch.randn(16384, 256), torch.randn(7), torch.randn(())]
+    exact = [float(tensor.double().norm()) for tensor in tensors]
+    assert [float(norm) for norm in Cpu.norms(tensors)] == pytest.approx(exact, rel=2e-6)
