@@ -1,0 +1,30 @@
+"""Runs one figure in a process of its own. Free of torch, so it adds nothing to a child's peak."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+DEVICE = "cuda" if shutil.which("nvidia-smi") else "cpu"
+MYELIN = [sys.executable, "-c", "from myelin.scripts.cli import main; main()"]
+PEER = [sys.executable, str(HERE / "peers.py")]
+
+
+class Failed(Exception):
+    """With the end of what the process said."""
+
+
+def output_of(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise Failed("\n".join([f"exit code {done.returncode}", *done.stderr.splitlines()[-12:]]))
+    return done.stdout
+
+
+def json_of(*command: str) -> dict[str, Any]:
+    """A native library may have printed before it."""
+    output = "\n" + output_of(*command)
+    return json.loads(output[output.rindex("\n{") :])
