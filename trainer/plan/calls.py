@@ -1,6 +1,6 @@
 """An operator call as the planner sees it, and the collective that it may be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -34,7 +34,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 def bytes_sent(kind: str, size: float, ranks: int) -> float:
     """By one rank of a ring, which puts `size` bytes into the collective."""
     others = (ranks - 1) / ranks
-    factors = {"all-gather": ranks - 1, "all-reduce": 2 * others, "receive": 0, "barrier": 0}
+    factors = {"all-gather": ranks - 1, "all-reduce": 2 * others, "barrier": 0}
     return size * (factors | {"reduce-scatter": others, "all-to-all": others}).get(kind, 1)
 
 
@@ -45,6 +45,20 @@ class Collective:
     ranks: list[int]
     inputs: list[Tensor]
     reduction: str | None
+
+
+@dataclass(frozen=True)
+class Issued:
+    """What is kept of a collective. Two ranks agree if their records are equal."""
+
+    axis: str
+    kind: str
+    size: int  # of its input, in bytes
+    ranks: list[int] = field(compare=False)
+    source: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.axis} {self.kind} of {self.size:,} bytes"
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A compiler that compiles nothing: it notes each graph, then runs it a node at a time."""
+"""A compiler that compiles nothing: it notes each graph, and runs it under the observer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,18 +69,29 @@ class Compiler:
         runner = _Runner(module, self.observer)
 
         def run(inputs: list[Any]) -> Any:
-            outputs = runner.boxed_run(inputs)
-            runner.env = {}  # or they would live until the next run
-            return outputs
+            return runner.rehearse(inputs) if runner.rise is None else runner.repeat(inputs)
 
         run._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
         return run
 
 
+@dataclass(frozen=True)
+class _Output:
+    storage: int  # an index into the inputs, followed by the storages that the graph makes
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
 class _Runner(Interpreter):
+    """Runs a graph once, a node at a time. Later calls, one for each block, repeat its effects."""
+
     def __init__(self, module: GraphModule, observer: Observer) -> None:
         super().__init__(module)
         self.observer, self.extra_traceback = observer, False
+        self.rise: int | None = None  # of live memory, from its start to its peak
+        self.outputs: list[Any] = []
+        self.made: list[tuple[int, torch.dtype, str | None]] = []  # elements, type and label
 
     def run_node(self, n: Node) -> Any:
         self.observer.node = n
@@ -88,6 +99,39 @@ class _Runner(Interpreter):
             return super().run_node(n)
         finally:
             self.observer.node = None
+
+    def rehearse(self, inputs: list[Any]) -> Any:
+        ledger, issued = self.observer.ledger, self.observer.issued
+        storages = [ledger.find(x) if isinstance(x, FakeTensor) else None for x in inputs]
+        live, first = ledger.live, len(issued)
+        ledger.high = live
+        results = self.boxed_run(inputs)
+        self.env = {}  # or the results would live as long as this runner
+        self.rise, self.issued = ledger.high - live, issued[first:]
+        for result in results:
+            if isinstance(result, FakeTensor):
+                if (found := ledger.find(result)) not in storages:
+                    storages.append(found)
+                    self.made.append((found.size // result.itemsize, result.dtype, found.label))
+                view = result.shape, result.stride(), int(result.storage_offset())
+                result = _Output(storages.index(found), *view)
+            self.outputs.append(result)
+        return results
+
+    def repeat(self, inputs: list[Any]) -> list[Any]:
+        observer = self.observer
+        observer.issued += self.issued
+        observer.ledger.spike(self.rise or 0)
+        shared = {output.storage for output in self.outputs if isinstance(output, _Output)}
+        storages = [x if i in shared else None for i, x in enumerate(inputs)]
+        inputs.clear()
+        storages += [observer.allocate(*made) for made in self.made]
+        return [
+            storages[x.storage].as_strided(x.shape, x.stride, x.offset).detach()
+            if isinstance(x, _Output)
+            else x
+            for x in self.outputs
+        ]
 
 
 def _operator_name(node: Node) -> str:

@@ -32,6 +32,7 @@ class _Allocation:
 class Ledger:
     def __init__(self) -> None:
         self.live = 0
+        self.high = 0  # the most that has been live since a caller last set it
         self._allocations: dict[int, _Allocation] = {}
         self._changes: list[tuple[_Allocation, int]] = []
         self._peak, self._changes_at_peak, self._pass = 0, 0, 0
@@ -49,8 +50,17 @@ class Ledger:
 
     def label(self, tensors: Iterable[Tensor], kind: str) -> None:
         for tensor in tensors:
-            self.add(tensor)
-            self._allocations[tensor.untyped_storage()._cdata].label = kind
+            self.find(tensor).label = kind
+
+    def find(self, tensor: Tensor) -> _Allocation:
+        self.add(tensor)
+        return self._allocations[tensor.untyped_storage()._cdata]
+
+    def spike(self, size: int) -> None:
+        """Memory that is taken and given back at once."""
+        allocation = _Allocation(0, self._pass, self._pass)
+        self._resize(allocation, size)
+        self._resize(allocation, 0)
 
     def resize(self, storage: UntypedStorage, size: int) -> None:
         """How FSDP2 frees and refills gathered weights. It is not an operator."""
@@ -72,6 +82,6 @@ class Ledger:
     def _resize(self, allocation: _Allocation, size: int) -> None:
         self._changes.append((allocation, size - allocation.size))
         self.live += size - allocation.size
-        allocation.size = size
+        allocation.size, self.high = size, max(self.high, self.live)
         if self.live > self._peak:
             self._peak, self._changes_at_peak = self.live, len(self._changes)

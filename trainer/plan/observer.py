@@ -1,7 +1,6 @@
 """Sees every operator of a traced step. Fake tensors are the device's, real ones the host's."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -17,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..optim import base as optimizer_base
-from .calls import Call, Collective, bytes_sent, tensors_in
+from .calls import Call, Collective, Issued, tensors_in
 from .ledger import Ledger
 from .rules import Breach, check_attention, check_call, flash_obstacle
 from .source import current_source, source_in
@@ -36,10 +35,7 @@ class Observer(TorchDispatchMode):
         self.axes, self.ledger = axes, Ledger()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.breaches: dict[Breach, None] = {}
-        self.sent: Counter[tuple[str, str]] = Counter()  # bytes, by axis and kind of collective
-        self.calls: Counter[tuple[str, str]] = Counter()
-        self.ranks: dict[str, list[int]] = {}  # by axis
-        self.order: list[tuple[str, str, str]] = []  # axis, what was issued, and where
+        self.issued: list[Issued] = []
         self.signatures: set[Any] = set()  # of eager operators, each of which Trainium compiles
         self.is_warm = False  # from here on, nothing should be new
         self.node: Node | None = None  # while a compiled graph runs
@@ -58,6 +54,12 @@ class Observer(TorchDispatchMode):
             moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
         self.ledger.add(moved)
         return moved
+
+    def allocate(self, elements: int, dtype: torch.dtype, label: str | None) -> Tensor:
+        memory = torch.empty(elements, dtype=dtype, device="meta")
+        tensor = FakeTensor(self.fake, memory, torch.device("cpu"))
+        self.ledger.find(tensor).label = label
+        return tensor
 
     def add_buffer(self, buffer: Tensor) -> None:
         self.ledger.label([buffer], "weights")
@@ -157,17 +159,12 @@ class Observer(TorchDispatchMode):
     def _note_collective(self, collective: Collective, outputs: list[Tensor]) -> None:
         kind, ranks = collective.kind, collective.ranks
         axis = self.axes.get(collective.group, "other")
-        self.ranks[axis] = ranks
         if axis == "other":
             self.report("mesh", f"{kind} runs on {len(ranks)} ranks that are no axis of the mesh.")
         if kind == "all-gather" and axis.endswith("fsdp"):
             self.ledger.label(outputs, "gathered weights")
         size = sum(tensor.numel() * tensor.itemsize for tensor in collective.inputs)
-        if kind != "receive":
-            self.calls[axis, kind] += 1
-            self.sent[axis, kind] += round(bytes_sent(kind, size, len(ranks)))
-        if kind not in ("send", "receive"):
-            self.order.append((axis, f"{kind} of {size:,} bytes", self._source()))
+        self.issued.append(Issued(axis, kind, size, ranks, self._source()))
 
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the flash kernel only where Trainium would. The CPU's accepts far more."""

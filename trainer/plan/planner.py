@@ -123,15 +123,20 @@ def _warnings(plan: Plan, setup: Setup) -> Iterator[str]:
 def _disagreements(first: Trace, last: Trace, pp: int) -> Iterator[Breach]:
     """Stages of a pipeline do different work, and meet only in the collectives that span them."""
     orders = (
-        [call for call in trace.order if pp == 1 or call[0] in ("world", "pp")]
+        [
+            call
+            for call in trace.issued
+            if call.kind not in ("send", "receive") and (pp == 1 or call.axis in ("world", "pp"))
+        ]
         for trace in (first, last)
     )
-    for own, other in zip_longest(*orders, fillvalue=("", "nothing", "")):
-        if own[:2] != other[:2]:
+    for own, other in zip_longest(*orders):
+        if own != other:
             message = (
-                f"Where rank {first.rank} issues {own[1]}, rank {last.rank} issues {other[1]}."
+                f"Where rank {first.rank} issues {own or 'nothing'}, rank {last.rank} issues "
+                f"{other or 'nothing'}."
             )
-            yield Breach("order", message, own[2] or other[2])
+            yield Breach("order", message, (own or other).source)
             return
 
 

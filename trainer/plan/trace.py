@@ -4,7 +4,6 @@ import gc
 import logging
 import multiprocessing
 import traceback
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -23,6 +22,7 @@ from ..inputs import open_data
 from ..loader import Loader
 from ..setup import Setup
 from ..step import Share, TrainStep
+from .calls import Issued, bytes_sent
 from .graphs import Compiler, Graph
 from .observer import Observer
 from .rules import Breach
@@ -50,7 +50,7 @@ class Trace:
     traffic: list[Traffic] = field(default_factory=list)
     graphs: list[Graph] = field(default_factory=list)
     eager_signatures: int = 0
-    order: list[tuple[str, str, str]] = field(default_factory=list)
+    issued: list[Issued] = field(default_factory=list)
 
     @property
     def peak(self) -> int:
@@ -106,20 +106,14 @@ def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
             observer.add_buffer(getattr(module, name))
 
     try:
-        calls, sent, growth = _run_steps(config, target, setup, mesh, observer)
+        traffic, growth = _run_steps(config, target, setup, mesh, observer)
     except Exception as error:
         observer.report(*_breach_behind(error))
-    else:
-        memory = observer.ledger.at_peak()
-        memory["activations"] += growth
-        traffic = [
-            Traffic(axis, kind, target.link(observer.ranks[axis]), count, sent[axis, kind])
-            for (axis, kind), count in sorted(calls.items())
-        ]
-        found = list(observer.breaches)
-        signatures = len(observer.signatures)
-        return Trace(rank, found, memory, traffic, compiler.graphs, signatures, observer.order)
-    return Trace(rank, list(observer.breaches))
+        return Trace(rank, list(observer.breaches))
+    memory = observer.ledger.at_peak()
+    memory["activations"] += growth
+    breaches, signatures = list(observer.breaches), len(observer.signatures)
+    return Trace(rank, breaches, memory, traffic, compiler.graphs, signatures, observer.issued)
 
 
 def _breach_behind(error: BaseException) -> tuple[str, str, str]:
@@ -137,21 +131,24 @@ def _breach_behind(error: BaseException) -> tuple[str, str, str]:
 
 def _run_steps(
     config: Config, target: Target, setup: Setup, mesh: Mesh, observer: Observer
-) -> tuple[Counter, Counter, int]:
+) -> tuple[list[Traffic], int]:
     """Steps of a few micro-batches, scaled to the real number by what a few more add.
 
-    Returns a step's calls and bytes, and the memory that the untraced micro-batches would hold.
+    Returns a step's traffic, and the memory that the untraced micro-batches would hold.
     """
     pp, accumulation = setup.layout.pp, setup.accumulation
     few = accumulation if accumulation <= 2 * pp else pp
     shares = [_share(config, setup, mesh, observer, count) for count in (few, 2 * few)]
     ledger = observer.ledger
 
-    def measure(share: Share, lr: float) -> tuple[Counter, Counter, int]:
-        calls, sent = observer.calls.copy(), observer.sent.copy()
+    def measure(share: Share, lr: float) -> tuple[list[Issued], int]:
+        first = len(observer.issued)
         step(share, lr)
         gc.collect()
-        return observer.calls - calls, observer.sent - sent, ledger.live
+        return observer.issued[first:], ledger.live
+
+    def scaled(first: float, second: float) -> int:
+        return round(first + (second - first) * (accumulation / few - 1))
 
     with observer.watching(target.is_trainium):
         unrecorded = replace(setup, execution=replace(setup.execution, replay=False))
@@ -162,21 +159,20 @@ def _run_steps(
         if config.eval.every and not config.data.synthetic:
             step.evaluate(shares[0])
         observer.is_warm = True
-        calls, sent, resting = measure(shares[0], 2e-4)
-        if few == accumulation:
-            return calls, sent, 0
-        observer.is_warm, signatures = False, observer.signatures.copy()
-        more_calls, more_sent, more_resting = measure(shares[1], 3e-4)
-        observer.signatures = signatures
+        issued, resting = more, more_resting = measure(shares[0], 2e-4)
+        if few < accumulation:
+            observer.is_warm, signatures = False, observer.signatures.copy()
+            more, more_resting = measure(shares[1], 3e-4)
+            observer.signatures = signatures
 
-    def scaled(first: int, second: int) -> int:
-        return round(first + (second - first) * (accumulation / few - 1))
-
-    return (
-        Counter({key: scaled(count, more_calls[key]) for key, count in calls.items()}),
-        Counter({key: scaled(size, more_sent[key]) for key, size in sent.items()}),
-        max(0, scaled(resting, more_resting) - more_resting),
-    )
+    traffic = []
+    for axis, kind in sorted({(call.axis, call.kind) for call in issued if call.kind != "receive"}):
+        alike = [[c for c in calls if (c.axis, c.kind) == (axis, kind)] for calls in (issued, more)]
+        ranks = alike[0][0].ranks
+        size = scaled(*(sum(call.size for call in calls) for calls in alike))
+        sent = round(bytes_sent(kind, size, len(ranks)))
+        traffic.append(Traffic(axis, kind, target.link(ranks), scaled(*map(len, alike)), sent))
+    return traffic, max(0, scaled(resting, more_resting) - more_resting)
 
 
 def _share(config: Config, setup: Setup, mesh: Mesh, observer: Observer, count: int) -> Share:
