@@ -128,7 +128,7 @@ def test_a_dry_run_names_the_device_and_leaves_no_run_folder():
         ([], "cluster.instance is not set"),
         (["cluster.instance=p5.48xlarge", "device=neuron"], "trains on cuda"),
         (
-            ["cluster.instance=trn2.3xlarge", "model.config.vocab_size=100000000", "compile=false"],
+            ["cluster.instance=cpu", "train.global_batch=1000000", "train.micro_batch=1000000"],
             "Nothing was submitted",
         ),
         (["cluster.instance=cpu", "data=synthetic", "--skip-plan"], "sbatch was not found"),
