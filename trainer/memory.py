@@ -27,7 +27,7 @@ class Memory:
 
     state: float  # master weights and optimizer moments
     total: float
-    scores: float  # on top of the total, if bounded attention has no kernel
+    scores: float  # on top of the total, if attention has no kernel
     pipeline_rank: int  # the one that needs the most
 
 
@@ -174,7 +174,7 @@ class Footprint:
         last = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
         total = state + resting + in_use + max(first, last)
 
-        heads = self.shape.heads / layout.tp / layout.cp if self.shape and self.is_bounded else 0
+        heads = self.shape.heads / layout.tp / layout.cp if self.shape else 0
         scores = (max(not_rerun, 1) + 2) * heads * tokens * self.seq_len * _FP32
         return Memory(state, total, scores, rank)
 

@@ -111,7 +111,7 @@ def check_fits(setup: Setup, backend: Backend, world: World) -> None:
 
 
 def check_masked_attention_fits(setup: Setup, backend: Backend, world: World) -> None:
-    """For a device that finds, once started, that it has no kernel for bounded attention."""
+    """For a device that finds, once started, that it has no attention kernel for this run."""
     needed, capacity = setup.memory.total + setup.memory.scores, backend.memory_bytes(world)
     if needed > capacity:
         raise UserError(

@@ -39,6 +39,7 @@ class Observer(TorchDispatchMode):
         self.signatures: set[Any] = set()  # of eager operators, each of which Trainium compiles
         self.is_warm = False  # from here on, nothing should be new
         self.node: Node | None = None  # while a compiled graph runs
+        self._latest = ""  # operator
         self._tables: set[int] = set()
         self._adam_constants: set[Any] = set()
 
@@ -116,7 +117,8 @@ class Observer(TorchDispatchMode):
             # The one read that is allowed: whether to skip a step whose gradients are not finite.
             if self._source().rpartition(":")[0] != optimizer_base.__file__:
                 self.report("sync", "The host waits for a tensor's value.")
-            return 0.0 if args[0].is_floating_point() else 0
+            # To go on, it needs an answer. As a rule, all is well and nothing is amiss.
+            return 0.0 if args[0].is_floating_point() else int(self._latest == "all")
         result = self._run(call, is_factory=FakeTensor not in types)
         if not func.is_view:
             self._note(call, tensors_in(result))
@@ -133,6 +135,7 @@ class Observer(TorchDispatchMode):
         return result
 
     def _note(self, call: Call, outputs: list[Tensor]) -> None:
+        self._latest = call.name
         is_fused = self.node and self.node.meta.get("is_fused")
         for tensor in outputs:
             if not tensor.is_meta:

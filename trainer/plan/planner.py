@@ -36,18 +36,12 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     setup: Setup | None = None  # None if the layout is not legal
     trace: Trace | None = None  # of the rank that needs the most memory, if a step could finish
+    masked_peak: int | None = None  # if Trainium's kernel for bounded attention is rejected
     speed: Speed | None = None
 
     @property
     def problems(self) -> list[str]:
         return [*self.refusals, *map(str, self.breaches)]
-
-    @property
-    def masked_peak(self) -> int | None:
-        """The peak if Trainium's kernel for bounded attention is rejected at start-up."""
-        if not (self.target.is_trainium and self.setup and self.trace and self.setup.memory.scores):
-            return None
-        return self.trace.peak + round(self.setup.memory.scores)
 
 
 def make_plan(config: Config, efficiency: float = EFFICIENCY) -> Plan:
@@ -73,9 +67,10 @@ def make_plan(config: Config, efficiency: float = EFFICIENCY) -> Plan:
         for breach in dict.fromkeys(breaches)
         if target.is_trainium or breach.rule in ON_ANY_DEVICE or not plan.trace
     ]
-    plan.speed = estimate_speed(
-        config, target, Footprint(model, config, target.backend), setup, efficiency
-    )
+    footprint = Footprint(model, config, target.backend)
+    plan.speed = estimate_speed(config, target, footprint, setup, efficiency)
+    if plan.trace and target.is_trainium and footprint.is_bounded and setup.memory.scores:
+        plan.masked_peak = plan.trace.peak + round(setup.memory.scores)
     _judge_memory(plan, setup)
     plan.warnings += _warnings(plan, setup)
     return plan

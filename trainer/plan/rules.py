@@ -125,8 +125,8 @@ def flash_obstacle(
         "it has a mask": mask is not None,
         "it has dropout": dropout > 0,
         "its keys and values differ in shape": key.shape != value.shape,
-        f"its length, {max(lengths)}, is no multiple of {_FLASH_LENGTH}": any(
-            length % _FLASH_LENGTH for length in lengths
+        f"its length, {max(lengths)}, is no multiple of {_FLASH_TILE}": any(
+            length % _FLASH_TILE for length in lengths
         ),
         f"its heads are {query.shape[-1]} wide, over 128": query.shape[-1] > 128,
         f"its batch x heads is {heads}, over 512": heads > 512,
@@ -138,3 +138,8 @@ def check_attention(obstacle: str | None, length: int) -> Findings:
     # Below one of the kernel's tiles, the score matrix is no larger than what the kernel holds.
     if obstacle and length >= _FLASH_TILE:
         yield "attention", f"Attention builds the whole score matrix, because {obstacle}."
+    if not obstacle and length % _FLASH_LENGTH:
+        yield (
+            "attention",
+            f"AWS promises the kernel for multiples of {_FLASH_LENGTH}, not {length}.",
+        )

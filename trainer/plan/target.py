@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from ...common.errors import UserError
@@ -14,6 +15,7 @@ from ..backends.neuron import Neuron
 from ..config import Config
 from ..instances import Chip, Instance, find_instance
 from ..world import World
+from .rules import flash_obstacle
 
 _DEFAULT_INSTANCES = {"cpu": "cpu", "cuda": "p5.48xlarge"}
 
@@ -75,7 +77,8 @@ def find_target(config: Config) -> Target:
         )
     chip = instance.chip
     backend = Neuron(chip.name) if device == "neuron" else _AbsentGpu(chip)
-    backend.kernels = replace(backend.kernels, attention=_like_a_fused_kernel)
+    attention = _like_trainium if device == "neuron" else _like_a_gpu
+    backend.kernels = replace(backend.kernels, attention=attention)
     return Target(instance, cluster.nodes, ranks_per_node, backend)
 
 
@@ -90,9 +93,11 @@ class _AbsentGpu(Cuda):
         return True
 
 
-def _like_a_fused_kernel(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None
-) -> Tensor:
-    """The devices' kernels cannot be traced here. With or without bounds, they hold no more than
-    the causal one does."""
-    return reference_attention(query, key, value, None)
+def _like_a_gpu(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
+    """A device's own kernel cannot be traced here. The CPU's flash kernel holds as much."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, True)[0]
+
+
+def _like_trainium(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
+    takes_nki = starts is not None and not flash_obstacle(query, key, value, None, 0)
+    return (_like_a_gpu if takes_nki else reference_attention)(query, key, value, starts)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import multiprocessing
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -98,6 +99,10 @@ def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
     observer = Observer(_axes(mesh))
     if layout.pp > 1:
         skip_pipeline_vote()
+    utilities: Any = sys.modules.get("transformers.utils.import_utils")
+    if utilities and not config.data.isolate_documents:
+        # Or it would skip its test for packed documents, and build a mask that a run does not.
+        utilities.is_fake_tensor = lambda _: False
     compiler = Compiler(observer, like_inductor=backend.compile_backend == "inductor")
     backend.compile_backend = compiler  # pyright: ignore[reportAttributeAccessIssue]
     for module in setup.model.modules():
