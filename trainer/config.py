@@ -60,16 +60,12 @@ class TrainConfig:
     )
 
     def skipped(self) -> list[range]:
-        ranges = []
-        for part in self.skip.split(",") if self.skip else []:
-            match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
-            steps = match and range(int(match[1]), int(match[2] or match[1]) + 1)
-            if not steps or 0 in steps:
-                raise UserError(
-                    f"train.skip={self.skip} is not valid. Give steps from 1 on, as FIRST-LAST "
-                    "with commas between: train.skip=1200-1250,3000."
-                )
-            ranges.append(steps)
+        ranges = [_step_range(part) for part in self.skip.split(",")] if self.skip else []
+        if not all(ranges):
+            raise UserError(
+                f"train.skip={self.skip} is not valid. Give steps from 1 on, as FIRST-LAST with "
+                "commas between: train.skip=1200-1250,3000."
+            )
         return ranges
 
     def check_skip(self) -> None:
@@ -122,6 +118,9 @@ class Config:
         "`auto` is fp32 on CPU, elsewhere bf16. Weights, accumulation and reduction stay fp32.",
         choices=("auto", "fp32", "bf16", "fp8"),
     )
+    profile: str | None = setting(
+        None, "Steps to capture with the device's profiler: `10` or `10-12`.", as_typed=True
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -143,6 +142,7 @@ class Config:
         if brings_shape(self.model.pretrained) and not self.data.synthetic:
             self.data.tokenizer = self.data.tokenizer or self.model.pretrained
         self.data.check()
+        self.profiled_steps()
         self.checkpoint.check()
         self.train.skipped()
         if self.checkpoint.every is None:
@@ -150,6 +150,14 @@ class Config:
         if self.run.dir is None:
             digest = hashlib.sha256(json.dumps(self.experiment(), sort_keys=True).encode())
             self.run.dir = f"outputs/{Path(self.recipe).name}-{digest.hexdigest()[:8]}"
+
+    def profiled_steps(self) -> range:
+        steps = _step_range(self.profile or "")
+        if self.profile is not None and not steps:
+            raise UserError(
+                f"profile={self.profile} is not a step or a range of steps. Try profile=10-12."
+            )
+        return steps
 
     def experiment(self) -> dict[str, Any]:
         """The settings that define the run. Defaults are left out, so new keys change no hash."""
@@ -165,3 +173,9 @@ class Config:
     def run_dir(self) -> Path:
         assert self.run.dir
         return Path(self.run.dir).expanduser()
+
+
+def _step_range(text: str) -> range:
+    """`7` or `7-9`. Anything else is empty."""
+    match = re.fullmatch(r"\s*0*([1-9]\d*)\s*(?:-\s*(\d+)\s*)?", text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)

@@ -14,6 +14,7 @@ from .checkpoint.mirror import mirroring
 from .checkpoint.resume import resume
 from .checkpoint.store import Checkpoints
 from .config import Config
+from .device_counters import device_counters
 from .inputs import open_data, open_tokenizer, with_epochs_as_steps
 from .loader import Loader
 from .report import Report
@@ -69,7 +70,8 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         parts.enter_context(closing(report))
         if world.is_main:
             console.copy_console_to(config.run_dir / "logs/train.log")
-        mesh = Mesh(setup.layout, device)
+        backend.prepare(setup, config.data.isolate_documents, world, device)
+        mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
         step = TrainStep(setup, config.optimizer, backend, mesh)
         update_mirror = parts.enter_context(mirroring(config, data.fingerprint, status, world))
         done = resume(config, data.fingerprint, step.state(), backend, world)
@@ -88,6 +90,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         watchdog = Watchdog(config.run_dir, config.run.hang_seconds, world, folder.record_failure)
         parts.enter_context(watchdog.watching())
         report.probes.append(step.metrics)
+        parts.enter_context(device_counters(report))
         report.begin(data, done)
         yield Job(
             config,

@@ -3,10 +3,12 @@
 from itertools import chain
 
 from .checkpoint.config import CheckpointConfig
+from .compile_watch import CompileWatch
 from .console import log, progress_bar
 from .job import Job
 from .non_finite import Results
 from .optim.schedule import lr_factor
+from .profiling import Profiler
 from .stop import TIME_LIMIT
 
 _STOP_AT = "train.stop_at"
@@ -24,14 +26,19 @@ def train(job: Job) -> None:
     shares = job.loader.shares(job.data.train, batches)
     results = Results(config.train.max_non_finite, config.run_dir)
     last, stop = runs[-1][-1], ""
+    compiles, profiler = CompileWatch(job), Profiler(job, runs)
     meter.start()
     with progress_bar(status.step, last, job.world.is_main) as advance:
         for step, share in zip(chain(*runs), shares, strict=True):
             lr = config.optimizer.lr * lr_factor(config.schedule, step, steps)
+            profiler.before(step)
             results.add(step, job.step(share, lr))
             passed = range(status.step + 1, step + 1)  # this step, and any skipped before it
             status.step = step
             meter.count_step()
+            profiler.after(step)
+            if step == runs[0][0]:
+                compiles.end_warm_up(share)
             job.watchdog.beat()
             advance()
             stop = job.stop.agree(save_failed=bool(job.checkpoints.error))
