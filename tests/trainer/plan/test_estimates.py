@@ -1,0 +1,116 @@
+"""Traces against real runs, and the quick estimates against traces."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from myelin.trainer.compose import compose
+from myelin.trainer.memory import Footprint
+from myelin.trainer.plan import target
+from myelin.trainer.plan.planner import make_plan, open_offline
+from myelin.trainer.plan.speed import traffic
+from myelin.trainer.plan.trace import trace_ranks
+from myelin.trainer.setup import choose
+from tests.support.ranks import run_ranks
+from tests.support.steps import SMALL, Rig
+
+WIDER = [
+    *("model.config.hidden_size=128", "model.config.intermediate_size=384"),
+    *("model.config.vocab_size=2048", "data.seq_len=128", "train.global_batch=12"),
+    "train.micro_batch=2",
+]
+EAGER = ["data=synthetic", "compile=false", "model.config.num_hidden_layers=8"]
+
+
+def measured_peak(overrides):
+    """What torch's allocator handed out, in a real step."""
+    rig = Rig()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        trial = rig.build(overrides)
+        trial.step(trial.share(1), 1e-3)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def planned_peak(overrides):
+    return make_plan(compose([*SMALL, "device=cpu", *overrides])).trace.peak
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (1, "train.recompute=none"),
+        (1, "train.recompute=full optimizer=muon"),
+        (2, "train.recompute=selective parallel.reshard=true"),
+        pytest.param(2, "parallel.tp=2", marks=pytest.mark.slow),
+        pytest.param(2, "parallel.pp=2", marks=pytest.mark.slow),
+    ],
+)
+def test_the_traced_peak_is_within_a_tenth_of_a_real_run(ranks, overrides):
+    overrides = [*WIDER, *overrides.split()]
+    (planned,) = run_ranks(1, planned_peak, [*overrides, f"cluster.ranks_per_node={ranks}"])
+    assert planned == pytest.approx(max(run_ranks(ranks, measured_peak, overrides)), rel=0.1)
+
+
+def quick_and_traced(overrides, masked=False):
+    if masked:
+        target._like_trainium = target.reference_attention
+    config = compose(overrides)
+    cluster = target.find_target(config)
+    model = open_offline(config, cluster)
+    setup = choose(config, cluster.backend, cluster.world(), model)
+    layout = setup.layout
+    ranks = sorted({0, setup.memory.pipeline_rank * layout.ranks // layout.pp})
+    traces = trace_ranks(config, cluster, setup, ranks)
+    sent = {}
+    for row in traces[0].traffic:
+        sent[row.axis] = sent.get(row.axis, 0) + row.bytes
+    quick = traffic(Footprint(model, config, cluster.backend), setup)
+    return setup.memory, traces[-1].peak, {axis: row[0] for axis, row in quick.items()}, sent
+
+
+QUICK = [
+    "recipe=llama8b parallel.tp=4 train.recompute=selective parallel.reshard=true",
+    "recipe=llama8b parallel.tp=4 parallel.replicate=2 cluster.nodes=2 parallel.reshard=false",
+    "recipe=llama8b_long parallel.tp=4 train.recompute=full parallel.reshard=true",
+]
+SLOW = [
+    "recipe=llama8b parallel.tp=4 parallel.pp=2 cluster.nodes=2 parallel.reshard=true",
+    "recipe=llama8b compile=true parallel.traced=true parallel.tp=4 parallel.reshard=true",
+    "recipe=llama8b compile=true device=cuda parallel.reshard=true train.recompute=selective",
+    "recipe=qwen3_moe parallel.tp=4 parallel.ep=4 parallel.reshard=true train.recompute=selective",
+    "recipe=llama1b optimizer=muon model.config.num_hidden_layers=16",
+]
+
+
+@pytest.mark.parametrize("case", [*QUICK, *(pytest.param(c, marks=pytest.mark.slow) for c in SLOW)])
+def test_the_quick_estimates_agree_with_a_trace(case):
+    ((memory, peak, quick, sent),) = run_ranks(1, quick_and_traced, [*EAGER, *case.split()])
+    # Choosing leaves a fifth of the memory free, and a plan fails with under a tenth.
+    assert 0.9 * peak < memory.total < 1.2 * peak
+    if "muon" not in case:  # its own exchanges are left out
+        large = {axis: size for axis, size in sent.items() if size > 2**20}
+        assert quick == pytest.approx(large, rel=0.1)
+
+
+@pytest.mark.parametrize("recompute", ["selective", pytest.param("full", marks=pytest.mark.slow)])
+def test_the_masked_fallback_is_estimated_within_a_tenth(recompute):
+    overrides = [*EAGER, "recipe=llama8b", "parallel.tp=4", "data.isolate_documents=true"]
+    overrides += [f"train.recompute={recompute}", "parallel.reshard=true", "train.global_batch=32"]
+    ((memory, peak, _, _),) = run_ranks(1, quick_and_traced, overrides, True)
+    assert memory.scores > memory.total
+    assert memory.total + memory.scores == pytest.approx(peak, rel=0.1)
+
+
+def fsdp_traffic():
+    overrides = ["recipe=mlp", "cluster.ranks_per_node=4", "parallel.reshard=false"]
+    overrides += ["train.global_batch=40", "train.micro_batch=1", "parallel.traced=true"]
+    plan = make_plan(compose([*overrides, "compile=true"]))
+    return {(row.kind, row.link): (row.calls, row.bytes) for row in plan.trace.traffic}
+
+
+def test_traffic_is_scaled_to_every_micro_batch():
+    (rows,) = run_ranks(1, fsdp_traffic)
+    from_others = 2 * (1024 * 1024 + 1024) * 4 * 3 // 4
+    assert rows["reduce-scatter", "within a chip"] == (10 * 4, 10 * from_others)
