@@ -140,7 +140,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Per tensor, relative."""
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    assert all(error < tolerance for error in errors.values()), errors
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):
