@@ -21,7 +21,7 @@ class Trunk(nn.Module):
 
     def __init__(self, shape: Shape, seq_len: int, kernels: Kernels) -> None:
         super().__init__()
-        table = torch.empty(shape.vocab_size, shape.width)  # skips torch's own initialisation
+        table = torch.empty(shape.vocab_size, shape.width, device="meta")
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
         self.rotary = RotaryTables(shape.rope, shape.head_dim, seq_len)
         self.layers = nn.ModuleDict({str(i): Block(shape, kernels) for i in range(shape.depth)})
@@ -48,7 +48,8 @@ class Decoder(Model):
         self.shape, self.seq_len, self.vocab_size = shape, seq_len, shape.vocab_size
         self.description = f"{shape.family}, {shape.depth} layers of width {shape.width}"
         self.model = Trunk(shape, seq_len, kernels)
-        self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels.logits_per_chunk)
+        with torch.device("meta"):  # or a vocabulary too large to fit would fail here, unexplained
+            self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels.logits_per_chunk)
         self.width, self.context_heads = shape.width, shape.heads
         if shape.experts:
             self.expert_count = shape.experts.count

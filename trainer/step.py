@@ -1,7 +1,8 @@
 """One optimizer step. It never waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,7 +45,8 @@ class TrainStep:
         self.statistics = find_statistics(setup.model, mesh)
         self._run = Replay(self._step, backend) if setup.execution.replay else self._step
         compile = setup.execution.compile if setup.execution.traced else None
-        self._weighted_square = compile(_weighted_square) if compile else _weighted_square
+        square = partial(_weighted_square, backend.norms)
+        self._weighted_square = compile(square) if compile else square
         self._norm_weights = torch.tensor([1 / w.copies for w in held.values()], device=mesh.device)
 
     def __call__(self, share: Share, lr: float) -> Tensor:
@@ -82,8 +84,6 @@ class TrainStep:
         return {key: value for part in self.statistics for key, value in part.metrics().items()}
 
 
-def _weighted_square(gradients: list[Tensor], weights: Tensor) -> Tensor:
+def _weighted_square(norms: Callable, gradients: list[Tensor], weights: Tensor) -> Tensor:
     """This rank's part of the squared norm. A piece that n ranks hold has a weight of 1/n."""
-    return (
-        torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).square() * weights
-    ).sum()
+    return (torch.stack(norms(gradients)).square() * weights).sum()

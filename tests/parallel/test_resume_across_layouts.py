@@ -30,10 +30,11 @@ def train_without_inductor(folder, *overrides, **options):
 )
 def test_losses_and_weights_are_those_of_one_process(model, layouts):
     settings = [*model.split(), f"train.steps={len(layouts)}", "optimizer.lr=1e-3"]
-    settings += [] if "muon" in model else ["optimizer=adamw"]
     runs.train("alone", *settings)
     for step, (ranks, layout) in enumerate(layouts, 1):
         overrides = [*settings, *layout.split(), f"train.stop_at={step}"]
         train_without_inductor("moving", *overrides, ranks=ranks)
     np.testing.assert_allclose(runs.losses("moving"), runs.losses("alone"), rtol=1e-5)
-    assert_close(runs.state("moving"), runs.state("alone"), 1e-4)
+    moved, alone = runs.state("moving"), runs.state("alone")
+    del moved["random.host"], alone["random.host"]  # belongs to a rank, so is not carried over
+    assert_close(moved, alone, 1e-4)

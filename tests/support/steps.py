@@ -16,6 +16,7 @@ from myelin.trainer.world import World
 
 # Neither the vocabulary nor the batch is divisible by any number of ranks that the tests use.
 SMALL = [
+    "optimizer=adamw",
     "data=synthetic",
     "data.seq_len=16",
     "train.global_batch=7",

@@ -114,6 +114,10 @@ class Backend:
         """Without running `step`: a function that replays it, and the tensor that it fills."""
         raise NotImplementedError
 
+    @staticmethod
+    def norms(tensors: list[Tensor]) -> list[Tensor]:
+        return list(torch._foreach_norm(tensors, dtype=torch.float32))
+
     def synchronize(self) -> None:
         self.module.synchronize()
 
