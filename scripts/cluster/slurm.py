@@ -2,8 +2,12 @@
 
 import os
 import subprocess
+import time
+from contextlib import suppress
 
 from ...common.errors import UserError
+
+_PAUSES = (1, 4, 15, 40)
 
 
 def call(*command: str, stdin: str = "") -> str:
@@ -34,13 +38,13 @@ def node_name() -> str:
 
 def nodes() -> list[str]:
     """This job's nodes in Slurm's order. SLURM_JOB_NODELIST is stale once HyperPod swaps one."""
-    return call("scontrol", "show", "hostnames", _job_field("%N")).split()
+    return _insist("scontrol", "show", "hostnames", _job_field("%N")).split()
 
 
 def address(node: str) -> str:
-    return call("sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%o").split()[
-        0
-    ]
+    return _insist(
+        "sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%o"
+    ).split()[0]
 
 
 def is_running() -> bool:
@@ -50,11 +54,22 @@ def is_running() -> bool:
 def requeue(without: list[str]) -> None:
     """Slurm answers with SIGTERM, and starts the job again only once this process has ended."""
     # A plain `requeue` would also revive a job that was cancelled a moment ago.
-    call("scontrol", "requeue", "Incomplete", job_id())
+    _insist("scontrol", "requeue", "Incomplete", job_id())
     if without:  # only a waiting job can be changed
         excluded = ",".join(filter(None, [_job_field("%x"), *without]))
-        call("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={excluded}")
+        _insist("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={excluded}")
 
 
 def _job_field(field: str) -> str:
-    return call("squeue", "--noheader", "--states=all", f"--jobs={job_id()}", f"--format={field}")
+    return _insist(
+        "squeue", "--noheader", "--states=all", f"--jobs={job_id()}", f"--format={field}"
+    )
+
+
+def _insist(*command: str) -> str:
+    """A controller that is busy or restarting for a moment must not end a week's run."""
+    for seconds in _PAUSES:
+        with suppress(UserError):
+            return call(*command)
+        time.sleep(seconds)
+    return call(*command)

@@ -22,6 +22,7 @@ HOSTILE = [
     "back\\slash; touch ran",
     "café {settings} 100%",
 ]
+TOO_WIDE = ["model.config.hidden_size=8192", "model.config.intermediate_size=65536"]
 
 
 def script(*overrides):
@@ -128,7 +129,7 @@ def test_a_dry_run_names_the_device_and_leaves_no_run_folder():
         ([], "cluster.instance is not set"),
         (["cluster.instance=p5.48xlarge", "device=neuron"], "trains on cuda"),
         (
-            ["cluster.instance=cpu", "train.global_batch=1000000", "train.micro_batch=1000000"],
+            ["cluster.instance=trn2.3xlarge", "compile=false", *TOO_WIDE],
             "Nothing was submitted",
         ),
         (["cluster.instance=cpu", "data=synthetic", "--skip-plan"], "sbatch was not found"),

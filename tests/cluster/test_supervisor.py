@@ -180,3 +180,13 @@ def test_ranks_follow_slurms_current_order_of_nodes(monkeypatch):
     assert (placed["RANK"], placed["WORLD_SIZE"], placed["MASTER_ADDR"]) == ("1", "2", "127.0.0.1")
     assert placed["GLOO_SOCKET_IFNAME"].startswith("lo")
     assert placed["NCCL_SOCKET_IFNAME"] == "chosen"
+
+
+def test_a_busy_controller_is_asked_again(monkeypatch):
+    squeue = Path("squeue")
+    squeue.write_text("#!/bin/sh\n[ -e asked ] && echo RUNNING && exit\n: >asked; exit 1\n")
+    squeue.chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr(slurm, "_PAUSES", [0])
+    assert slurm.is_running()
