@@ -4,13 +4,11 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..common.errors import UserError
 from .console import log, show_table
-
-if TYPE_CHECKING:
-    from .job import Job
+from .job import Job
+from .profile_steps import profiled_steps
 
 # By the name of an operator or a kernel. The first match counts.
 _KINDS = {
@@ -25,17 +23,8 @@ _KINDS = {
 _LONGEST = 5
 
 
-def profiled_steps(setting: str | None) -> range:
-    if setting is None:
-        return range(0)
-    match = re.fullmatch(r"\s*(\d+)(?:\s*-\s*(\d+))?\s*", setting)
-    if match and (steps := range(int(match[1]), int(match[2] or match[1]) + 1)) and steps.start:
-        return steps
-    raise UserError(f"profile={setting} is not a step or a range of steps. Try profile=10-12.")
-
-
 class Profiler:
-    def __init__(self, job: "Job", runs: Sequence[range]) -> None:
+    def __init__(self, job: Job, runs: Sequence[range]) -> None:
         """`runs` are the steps that this launch will take."""
         self.backend, self.world, self.aside, config = job.backend, job.world, job.aside, job.config
         wanted = profiled_steps(config.profile)
