@@ -15,7 +15,7 @@ from .chat_tokens import ChatEncoder
 from .config import DataConfig
 from .order import shuffled
 from .samples import IGNORE, PADDING, Batch, Data, text_batch
-from .sources import FileSource, Source, find_source
+from .sources import Source
 from .tokenizer import Tokenizer
 
 log = logging.getLogger("myelin")
@@ -58,8 +58,11 @@ class Chats:
         return [self.tokens[start : start + length] for start, length, _ in members.tolist()]
 
 
-def open_chat(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
-    template, sources = load_template(config, tokenizer), _sources(config)
+def open_chat(sources: list[Source], config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
+    """`sources` are `data.path`'s and, if it is set, `data.eval_path`'s."""
+    if config.weights:
+        raise UserError("data.weights mixes text only. Leave it out, and each file is read once.")
+    template = load_template(config, tokenizer)
     if template.source == PLAIN:
         log.info(f"{tokenizer.name} has no chat template, so the run uses a plain one.")
     encoder = ChatEncoder(template, config.special_tokens)
@@ -88,24 +91,9 @@ def open_chat(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
     )
 
 
-def chat_is_prepared(config: DataConfig, tokenizer: Tokenizer) -> bool:
+def chat_is_prepared(sources: list[Source], config: DataConfig, tokenizer: Tokenizer) -> bool:
     encoder = ChatEncoder(load_template(config, tokenizer), config.special_tokens)
-    return all(is_stored(source, encoder, config.seq_len) for source in _sources(config))
-
-
-def _sources(config: DataConfig) -> list[Source]:
-    """Of the training conversations and, if they have their own, of the held-out ones."""
-    if config.weights:
-        raise UserError("data.weights mixes text only. Leave it out, and each file is read once.")
-    source = find_source(config.paths, "data.path")
-    if not config.eval_path:
-        return [source]
-    held_out = find_source([config.eval_path], "data.eval_path")
-    if isinstance(source, FileSource) and isinstance(held_out, FileSource):
-        # It may lie in the folder of the others.
-        rest = source.without(held_out.files)
-        source = rest if rest.files else source
-    return [source, held_out]
+    return all(is_stored(source, encoder, config.seq_len) for source in sources)
 
 
 def _open_and_report(source: Source, encoder: ChatEncoder, seq_len: int) -> ChatStore:

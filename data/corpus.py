@@ -47,9 +47,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: in
     """Every rank calls this. `samples` is how many the run will read, if that is known."""
     shares, evaluation = _find_sources(config, samples)
     if _holds_chat(shares[0].source, config):
-        return open_chat(config, tokenizer, seed)
+        return open_chat(_in_order(shares, evaluation), config, tokenizer, seed)
     encoder = Encoder(tokenizer, config)
-    for source in filter(None, [evaluation, *(share.source for share in shares)]):
+    for source in _in_order(shares, evaluation):
         if record := source.first():
             encoder.text_of(record)  # a wrong column is refused before hours of other work
 
@@ -99,7 +99,7 @@ def is_prepared(config: DataConfig, samples: int | None) -> bool:
     assert config.tokenizer
     tokenizer = load_tokenizer(config.tokenizer)
     if _holds_chat(shares[0].source, config):
-        return chat_is_prepared(config, tokenizer)
+        return chat_is_prepared([share.source for share in shares], config, tokenizer)
     encoder = Encoder(tokenizer, config)
     return all(share.store(encoder, config.seq_len).find() for share in shares)
 
@@ -142,6 +142,10 @@ class _Split:
         if empty := sum(shard.empty_documents for shard in self.train.tokens.shards):
             text += f", {empty:,} empty {'document' if empty == 1 else 'documents'} left out"
         return text
+
+
+def _in_order(shares: list[_Share], evaluation: Source | None) -> list[Source]:
+    return [share.source for share in shares] + ([evaluation] if evaluation else [])
 
 
 def _holds_chat(source: Source, config: DataConfig) -> bool:

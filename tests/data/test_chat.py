@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data.chat import chat_is_prepared, open_chat
 from myelin.data.chat_packing import pack
 from myelin.data.chat_template import PLAIN
 from myelin.data.config import DataConfig
+from myelin.data.corpus import is_prepared, open_corpus
 from myelin.data.samples import IGNORE, PADDING
 from myelin.data.tokenizer import load_tokenizer
 
@@ -33,7 +33,7 @@ def write(records, name="chats.jsonl"):
 
 def open_records(records, seed=0, **settings):
     usual = {"path": write(records), "seq_len": 200, "isolate_documents": True}
-    return open_chat(DataConfig(**usual | settings), BYTES, seed)
+    return open_corpus(DataConfig(**usual | settings), BYTES, seed, None)
 
 
 def conversations(samples, indices):
@@ -102,7 +102,7 @@ def test_real_tokenizers_give_the_ids_and_targets_of_transformers(name):
     )
     messages = [{"role": ("user", "assistant")[i % 2], "content": s} for i, s in enumerate(said)]
     records = [{"messages": messages}, {"prompt": "q", "completion": "<|endoftext|>"}]
-    data = open_chat(DataConfig(path=write(records), seq_len=96), tokenizer, 0)
+    data = open_corpus(DataConfig(path=write(records), seq_len=96), tokenizer, 0, None)
     theirs, end = tokenizer.to_transformers(), tokenizer.eos
     ids = theirs.apply_chat_template(messages, chat_template=tokenizer.chat_template or PLAIN)
     rows = zip(*data.train.read([0, 1]).arrays.values(), strict=True)
@@ -145,11 +145,11 @@ def test_truncated_and_skipped_conversations_are_counted(caplog):
         {"prompt": "a question that fills the sequence", "completion": "lost"},
         {"prompt": "q", "completion": ""},
     ]
-    config = DataConfig(path=write(records), seq_len=32, isolate_documents=True)
+    config = DataConfig(path=write(records), tokenizer="bytes", seq_len=32, isolate_documents=True)
     for is_cached in (False, True):
-        assert chat_is_prepared(config, BYTES) == is_cached
+        assert is_prepared(config, None) == is_cached
         caplog.clear()
-        data = open_chat(config, BYTES, 0)
+        data = open_corpus(config, BYTES, 0, None)
         assert "2 of 5 conversations are truncated to data.seq_len=32" in caplog.text
         assert "2 of 5 conversations are skipped" in caplog.text
     targets = {learned for _, learned in conversations(data.train, range(data.epoch_size))}
