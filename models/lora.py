@@ -12,6 +12,8 @@ from ..common.errors import UserError, suggest
 from .base import Model, Normal
 from .lora_config import LoraConfig
 
+_ROUTERS = (".gate", ".router")
+
 
 class LoraLinear(nn.Module):
     """A linear layer whose weight acts as `weight + scale * lora_B @ lora_A`."""
@@ -88,8 +90,8 @@ def _chosen_layers(model: Model, targets: list[str] | None) -> dict[str, nn.Modu
     }
     if not layers:
         raise UserError("This model has no linear layer to adapt. Use model.lora.rank=0.")
-    if not targets:
-        return layers
+    if not targets:  # a router is left alone: a small change to it moves tokens between experts
+        return {name: part for name, part in layers.items() if not name.endswith(_ROUTERS)}
     chosen = {}
     for target in targets:
         matches = {name: part for name, part in layers.items() if f".{name}".endswith(f".{target}")}
