@@ -4,7 +4,7 @@ import logging
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, combinations
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: in
     encoder = Encoder(tokenizer, config)
     for source in _in_order(shares, evaluation):
         if record := source.first():
-            encoder.text_of(record)  # a wrong column is refused before hours of other work
+            encoder.columns_of(record)  # refuses a wrong one before hours of other work
 
     def prepared(store: Store) -> Stored:
         return _checked(store.prepare(), store.source, tokenizer, config)
@@ -64,6 +64,8 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, seed: int, samples: in
         _Split(share, prepared(share.store(encoder, config.seq_len)), config, tokenizer.eos, seed)
         for share in shares
     ]
+    if evaluation and any(_digests(held_out[0]) & _digests(part.train) for part in parts):
+        raise UserError(f"data.eval_path={evaluation.name} is a copy of text in data.path.")
     held_out = held_out or [part.held_out for part in parts]
     firsts = [0, *accumulate(windows.size for windows in held_out)]
     mixture = Interleaving(config.weights or [1])
@@ -128,13 +130,15 @@ class _Split:
     def window(self, index: int) -> np.ndarray:
         if not self.is_complete and block_around(index).stop > self.train.size:
             raise UserError(
-                f"Only the tokens for train.steps were taken from {self.share.source.name}, and "
-                "this sample lies past them. Raise train.steps."
+                f"Only the tokens that the run uses were taken from {self.share.source.name}, and "
+                "this sample lies past them. Raise train.steps or train.stop_at."
             )
         return self.train[self._order(index, self.train.size, self.seed)]
 
     def describe(self, with_epochs: bool) -> str:
-        text = f"{self.share.source.name}: {self.train.token_count:,} tokens"
+        source = self.share.source
+        commit = f" at {source.commit}" if isinstance(source, HubSource) else ""
+        text = f"{source.name}{commit}: {self.train.token_count:,} tokens"
         if not self.is_complete:
             text += " streamed (under 1 epoch)"
         elif with_epochs and self.share.samples is not None:
@@ -158,6 +162,7 @@ def _find_sources(config: DataConfig, samples: int | None) -> tuple[list[_Share]
     sources = [find_source(paths, "data.path") for paths in groups]
     if samples is None and len(sources) > 1:
         raise UserError("A mixture with data.weights has no epoch. Use train.steps.")
+    _check_disjoint(sources)
     evaluation = find_source([config.eval_path], "data.eval_path") if config.eval_path else None
     if evaluation:
         sources = [_apart_from(source, evaluation) for source in sources]
@@ -170,14 +175,25 @@ def _find_sources(config: DataConfig, samples: int | None) -> tuple[list[_Share]
     ], evaluation
 
 
+def _check_disjoint(sources: list[Source]) -> None:
+    """Or one source would train on what another holds out."""
+    for one, other in combinations(sources, 2):
+        if one.members & other.members:
+            raise UserError(
+                f"data.path has {one.name} and {other.name}, which overlap. Name each text once, "
+                "and give it a larger weight."
+            )
+
+
+def _digests(windows: Windows) -> set[str]:
+    return {shard.digest for shard in windows.tokens.shards if shard.digest and shard.tokens}
+
+
 def _apart_from(source: Source, evaluation: Source) -> Source:
     """A folder may hold the evaluation files too."""
     if isinstance(source, FileSource) and isinstance(evaluation, FileSource):
         source = source.without(evaluation.files)
-        is_the_same = not source.files
-    else:
-        is_the_same = source == evaluation
-    if is_the_same:
+    if source.members <= evaluation.members:
         raise UserError(
             f"data.eval_path={evaluation.name} holds all of data.path={source.name}. "
             "Leave it out, and a part of data.path is held out."

@@ -30,11 +30,15 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 class Passage(NamedTuple):
-    """A document, or a stretch of a long one. One with no text stands for an empty row."""
+    """A document, or a stretch of a long one."""
 
     text: str
     lead: str = ""  # the end of the passage before, unless this one begins its document
     is_last: bool = True
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.lead)
 
 
 class Encoder:
@@ -43,14 +47,16 @@ class Encoder:
         self.columns = config.column.split(",") if config.column else []
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
         self.key = key_of(tokenizer.fingerprint, self.columns, self.reads_special_tokens)
-        self._eos_name = tokenizer.backend.id_to_token(tokenizer.eos)
-        self._bos_name = tokenizer.backend.id_to_token((tokenizer.prefix or [tokenizer.eos])[0])
+        self._eos_name = tokenizer.name_of(tokenizer.eos)
+        self._bos_name = tokenizer.name_of((tokenizer.prefix or [tokenizer.eos])[0])
         self._should_warn = not self.reads_special_tokens
 
     def passages(self, records: Iterable[Record]) -> Iterator[Passage]:
-        held = lead = ""
+        held, lead, file, columns = "", "", None, []
         for record in records:
-            text = held + self.text_of(record)
+            if record.file != file:  # chosen once a file, so that an odd row is refused
+                file, columns = record.file, self.columns_of(record)
+            text = held + _text_of(record, columns)
             if not (held or lead):
                 text = text.removeprefix(self._bos_name)
             if not record.continues:
@@ -67,24 +73,21 @@ class Encoder:
                 yield Passage("" if held.isspace() and not lead else held, lead)
                 held = lead = ""
 
-    def text_of(self, record: Record) -> str:
-        text = record.fields[self._column(record)]
-        if text is None:
-            return ""
-        if not isinstance(text, str):
-            raise UserError(
-                f"{record.where}: '{self._column(record)}' holds {text!r:.60}, which is not text. "
-                "Repair the row, or name another column with data.column."
-            )
-        if not text.isascii() and _HALF_A_PAIR.search(text):
-            raise UserError(f"{record.where}: the text has half a surrogate pair. Repair the row.")
-        return text
+    def columns_of(self, first: Record) -> list[str]:
+        """Where the text is in the file that begins with `first`."""
+        by_name = {name.lower(): name for name in first.fields}
+        usual = [by_name[name] for name in _TEXT_COLUMNS if name in by_name]
+        # A lone heading that is no plain word is more likely a first row of text.
+        lone = [name for name in first.fields if len(by_name) == 1 and name.isidentifier()]
+        columns = self.columns or usual[:1] or lone
+        _text_of(first, columns)
+        return columns
 
     def encode(self, passages: list[Passage]) -> np.ndarray:
-        passages = [passage for passage in passages if passage.text]
+        passages = [passage for passage in passages if not passage.is_empty]
         if self.tokenizer.is_bytes and not self.reads_special_tokens:
             return self._encode_bytes(passages)
-        tokens, prefix = array(self.dtype.char), self.tokenizer.prefix
+        tokens, prefix = array("I"), self.tokenizer.prefix
         rows = self._backend.encode_batch_fast(
             [passage.lead + passage.text for passage in passages], add_special_tokens=False
         )
@@ -92,7 +95,8 @@ class Encoder:
             if passage.lead:
                 tokens.fromlist(self._after_lead(passage, row.ids))
             else:
-                tokens.fromlist(prefix + row.ids)
+                tokens.fromlist(prefix)
+                tokens.fromlist(row.ids)
             if passage.is_last:
                 tokens.append(self.tokenizer.eos)
         return np.asarray(tokens, self.dtype)
@@ -119,29 +123,32 @@ class Encoder:
         backend.encode_special_tokens = True
         return backend
 
-    def _column(self, record: Record) -> str:
-        fields = record.fields
-        for name in self.columns or _TEXT_COLUMNS[:1]:
-            if name in fields:
-                return name
-        if record.is_plain:
-            return "text"
-        if not self.columns:
-            by_name = {name.lower(): name for name in fields}
-            if name := next(filter(None, map(by_name.get, _TEXT_COLUMNS)), None):
-                return name
-        problem = f"no column '{self.columns[0]}'" if self.columns else "no obvious text column"
-        raise UserError(
-            f"{record.where}: there is {problem}. Its columns are {list(fields)!r:.300}. "
-            "Name the one to train on with data.column."
-        )
-
     def _warn_of_special_token(self, record: Record) -> None:
         self._should_warn = False
         log.warning(
             f"{record.where}: {self._eos_name} inside a document is kept as plain text. "
             "If it stands for the token, set data.special_tokens=true."
         )
+
+
+def _text_of(record: Record, columns: list[str]) -> str:
+    fields = record.fields
+    column = "text" if record.is_plain else next(filter(fields.__contains__, columns), None)
+    if column is None:
+        problem = f"no column '{columns[0]}'" if columns else "no obvious text column"
+        raise UserError(
+            f"{record.where}: there is {problem}. Its columns are {list(fields)!r:.300}. "
+            "Name the one to train on with data.column."
+        )
+    text = "" if fields[column] is None else fields[column]
+    if not isinstance(text, str):
+        raise UserError(
+            f"{record.where}: '{column}' holds {text!r:.60}, which is not text. "
+            "Repair the row, or name another column with data.column."
+        )
+    if not text.isascii() and _HALF_A_PAIR.search(text):
+        raise UserError(f"{record.where}: the text has half a surrogate pair. Repair the row.")
+    return text
 
 
 def _seam(text: str, start: int) -> int:

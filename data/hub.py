@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ _NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?"
 
 @dataclass(frozen=True)
 class HubSource:
-    name: str = field(compare=False)
-    key: str = field(compare=False)  # the setting that named it
+    name: str
+    key: str  # the setting that named it
     repository: str
     revision: str | None
     subset: str | None
@@ -37,12 +37,20 @@ class HubSource:
         return HubSource(typed, key, repository, revision, subset or None, split or "train")
 
     @property
+    def members(self) -> set[object]:
+        return {(self.repository, self.subset or "default", self.split)}
+
+    @property
     def is_pinned(self) -> bool:
         return self._pin_file.exists()
 
+    @property
+    def commit(self) -> str:
+        return self._pin["commit"]
+
     @cached_property
     def stamp(self) -> str:
-        return key_of(self.repository, self._pin["commit"], self.subset, self.split)
+        return key_of(self.repository, self.commit, self.subset, self.split)
 
     @cached_property
     def parts(self) -> list["HubPart"]:
@@ -58,10 +66,10 @@ class HubSource:
             yield from self.records_of(file)
 
     def records_of(self, file: int) -> Iterator[Record]:
+        name = f"{self.name}, file {file + 1}"
         with self._explained():
-            rows = self._dataset.shard(self._pin["files"], file)
-            for number, row in enumerate(rows, 1):
-                yield Record(row, f"{self.name}, file {file + 1}", number, "row")
+            for number, row in enumerate(self._dataset.shard(self._pin["files"], file), 1):
+                yield Record(row, name, number, "row")
 
     def first(self) -> Record | None:
         return Record(self._pin["first"], f"{self.name}, file 1", 1, "row")
@@ -90,7 +98,7 @@ class HubSource:
 
     @cached_property
     def _dataset(self) -> Any:
-        return self._load(self._pin["commit"])
+        return self._load(self.commit)
 
     def _load(self, commit: str | None) -> Any:
         import datasets

@@ -16,9 +16,8 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..common.errors import UserError
 
@@ -39,8 +38,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that a
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     fields: dict[str, Any]
     file: Path | str
     number: int
@@ -85,7 +83,7 @@ def read_records(file: Path, raw: IO[bytes], start: int, stop: int) -> Iterator[
 def reading(file: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{file} could not be read: {error}. Repair or remove it.") from error
 
 

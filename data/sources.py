@@ -1,7 +1,7 @@
 """From what a user typed to the parts of a corpus: the units in which work is shared and kept."""
 
 import glob
-import os
+import stat
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -123,14 +123,18 @@ class FileSource:
     def stamp(self) -> str:
         return key_of([part.stamp for part in self.parts])
 
+    @cached_property
+    def members(self) -> set[object]:
+        """What it has in common with a source that overlaps it."""
+        return {file.resolve() for file in self.files}
+
     def records(self) -> Iterator[Record]:
         for part in self.parts:
             yield from part.records()
 
     def first(self) -> Record | None:
-        return next(
-            (r for part in self.parts if not part.holds_tokens for r in part.records()), None
-        )
+        with_rows = (part for part in self.parts if not part.holds_tokens)
+        return next((record for part in with_rows for record in part.records()), None)
 
     def without(self, others: Collection[Path]) -> "FileSource":
         excluded = {file.resolve() for file in others}
@@ -145,7 +149,8 @@ def find_source(paths: Sequence[str], key: str) -> Source:
     files: list[Path] = []
     for typed in paths:
         path = Path(typed).expanduser()
-        found = _files(path)
+        with reading(path):
+            found = _files(path)
         is_local = has_known_suffix(path) or Path(typed.partition("/")[0]).exists()
         if not found and not is_local and (hub := HubSource.parse(typed, key)):
             if len(paths) > 1:
@@ -179,11 +184,9 @@ def _walk(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    with reading(path), os.scandir(path) as entries:
-        names = [entry.name for entry in entries]
-    for name in names:
-        if not name.startswith((".", "__pycache__", "__MACOSX")):
-            yield from _walk(path / name)
+    for child in path.iterdir():
+        if not child.name.startswith((".", "__pycache__", "__MACOSX")):
+            yield from _walk(child)
 
 
 def _tokens_beside(file: Path) -> Path:
@@ -195,4 +198,6 @@ def _version(file: Path) -> tuple[int, ...]:
     """The change time catches an edit that keeps the size and restores the modification time."""
     with reading(file):
         status = file.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{file} is a pipe or a device. Write the text to a file, and name that.")
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -90,6 +90,7 @@ class Store:
             is_complete = len(self._complete) == len(self.source.parts)
             note = {"shards": [asdict(shard) for shard in shards], "is_complete": is_complete}
             write_note(self.manifest, note)
+            self._complete.clear()  # so that a shard lost since is made again
         return is_unbroken
 
     def _obtain(self, part: FilePart | HubPart, limit: float, progress: Progress) -> Shard | None:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +75,9 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
 
+    def name_of(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
     def save(self, folder: Path, chat_template: str | None = None) -> None:
         """Makes a copy that `load_tokenizer` and transformers read, unless one is there."""
         if folder.exists():
@@ -88,9 +90,7 @@ class Tokenizer:
                     shutil.copyfile(file, draft / file.name)
         else:
             self.backend.save(str(draft / "tokenizer.json"))
-            ids = {"bos_token": self.bos, "eos_token": self.eos}
-            names = {key: i if i is None else self.backend.id_to_token(i) for key, i in ids.items()}
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._frame}
             (draft / "tokenizer_config.json").write_text(json.dumps(settings))
         if chat_template:
             (draft / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
@@ -102,9 +102,20 @@ class Tokenizer:
 
     @cached_property
     def _transformers(self) -> Any:
-        with tempfile.TemporaryDirectory() as scratch:
-            self.save(Path(scratch, "copy"))
-            return _through_transformers(self.name, self.folder or Path(scratch, "copy"))
+        from transformers import PreTrainedTokenizerFast
+
+        if not self.folder:
+            return PreTrainedTokenizerFast(tokenizer_object=self.backend, **self._frame)
+        if not (self.folder / "tokenizer.json").exists():
+            return _through_transformers(self.name, self.folder)
+        # AutoTokenizer would put its class's rules in place of the file's, and so lose, for one,
+        # SmolLM2's splitting of digits.
+        return PreTrainedTokenizerFast.from_pretrained(self.folder, **self._frame)
+
+    @property
+    def _frame(self) -> dict[str, Any]:
+        ids = {"bos_token": self.bos, "eos_token": self.eos}
+        return {role: None if i is None else self.name_of(i) for role, i in ids.items()}
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -167,7 +178,8 @@ def _from_file(name: str, file: Path) -> Tokenizer:
         if f"{role}_token" in settings:
             token = settings[f"{role}_token"]
             return backend.token_to_id(token["content"] if isinstance(token, dict) else token or "")
-        if isinstance(number := settings.get(f"{role}_token_id"), int):
+        number = settings.get(f"{role}_token_id")
+        if isinstance(number, int) and number >= 0 and backend.id_to_token(number):
             return number
         return next(
             (i for i in map(backend.token_to_id, _USUAL_NAMES[role]) if i is not None), None

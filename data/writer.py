@@ -59,7 +59,7 @@ def extend_shard(
                 shard,
                 tokens=shard.tokens + len(tokens),
                 passages=shard.passages + len(batch),
-                empty_documents=shard.empty_documents + sum(not passage.text for passage in batch),
+                empty_documents=shard.empty_documents + sum(passage.is_empty for passage in batch),
             )
             if shard.tokens >= limit:
                 return save(shard)

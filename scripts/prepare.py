@@ -45,10 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     count = arguments.show if arguments.show is not None else batch * bool(arguments.step)
     for index in range(first, min(first + count, samples)):
         sample = data.train.read([index])
-        step, row = divmod(index, batch)
-        title = f"step {step + 1}, sample {row + 1}"
+        step, place = divmod(index, batch)
+        title = f"step {step + 1}, sample {place + 1}"
         print(f"\n{title}: {sample.target_count:,} {_OPEN}targets{_CLOSE}")
-        print(_marked(sample.arrays["inputs"][0], sample.arrays["targets"][0], tokenizer))
+        row = {name: rows[0] for name, rows in sample.arrays.items()}
+        cuts = np.unique(row.get("starts", 0))[1:]  # between documents that cannot see each other
+        documents = zip(np.split(row["inputs"], cuts), np.split(row["targets"], cuts), strict=True)
+        print(*filter(None, (_marked(*pair, tokenizer) for pair in documents)), sep="\n····\n")
     return 0
 
 

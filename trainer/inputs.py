@@ -55,7 +55,9 @@ def with_epochs_as_steps(config: Config, data: Data) -> Config:
 
 
 def _samples_read(config: Config) -> int | None:
-    return None if config.train.epochs else config.train.steps * config.train.global_batch
+    train = config.train
+    steps = min(train.steps, train.stop_at or train.steps)
+    return None if train.epochs else steps * train.global_batch
 
 
 def _samples_in_epochs(config: Config, data: Data) -> int:

@@ -101,6 +101,8 @@ def test_evaluation_files_are_counted_whole_and_kept_out_of_training():
     assert sorted(targets(data.train, range(data.epoch_size))) == sorted(framed(train)[1:])
     with pytest.raises(UserError, match=r"holds all of data\.path"):
         opened("corpus", eval_path="corpus/*.jsonl")
+    with pytest.raises(UserError, match="is a copy"):
+        opened("corpus/train.jsonl", eval_path=write_lines("copy.jsonl", train))
 
 
 def test_isolated_documents_begin_at_their_bos_or_else_at_the_eos_before():
@@ -125,6 +127,8 @@ def test_a_mixture_gives_each_source_its_share_of_tokens_whatever_its_size():
     assert opened(paths, held_out=0).epoch_size == 88_000 // 16
     with pytest.raises(UserError, match="each of the 2"):
         opened(paths, weights=[1])
+    with pytest.raises(UserError, match="which overlap"):
+        opened([".", "a.jsonl"], weights=[1, 1])
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])

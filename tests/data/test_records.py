@@ -90,7 +90,9 @@ BROKEN = [
     ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n', "line 2: the text has half a surrogate"),
     ("a.jsonl", GOOD + b'{"text": 5}\n', "line 2: 'text' holds 5"),
     ("a.jsonl", GOOD + b"[1]\n", "line 2: a row must be an object"),
-    ("a.jsonl", GOOD + b'{"q": "a", "r": "b"}\n', r"line 2: .*\['q', 'r'\].*data.column"),
+    ("a.jsonl", b'\n{"q": "a", "r": "b"}\n', r"line 2: .*\['q', 'r'\].*data.column"),
+    ("a.jsonl", GOOD + b'{"code": "404"}\n', "line 2: there is no column 'text'"),
+    ("a.csv", b"No header here\nNor here\n", "line 2: there is no obvious text column"),
     ("a.jsonl", GOOD + b'{"text": "%s"}' % (b"a" * 200), "line 2: the row is over the limit"),
     ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], "could not be read"),
     ("a.json", b'[\n{"text": "a"},\n{"text":\n oops}]', "line 4: this is not valid JSON"),
@@ -131,7 +133,7 @@ def test_the_column_can_be_named_and_empty_documents_are_counted():
     write_lines("corpus/a.jsonl", ["a", "", None, " \n", "b"], column="story")
     write_lines("corpus/b.jsonl", ["c"], column="poem")
     Path("corpus/c.txt").write_text("d")
-    assert stored("corpus", column="story,poem") == framed("abcd")
+    assert stored("corpus") == stored("corpus", column="story,poem") == framed("abcd")
     assert "3 empty documents left out" in opened("corpus", column="story,poem").description
     with pytest.raises(UserError, match=r"b.jsonl, line 1: there is no column 'story'.*'poem'"):
         opened("corpus", column="story")

@@ -113,13 +113,14 @@ def test_transformers_reads_the_byte_tokenizer_as_we_do():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
-def test_published_tokenizers_give_the_tokens_of_transformers(name, monkeypatch):
-    from transformers import AutoTokenizer
+def test_published_tokenizers_give_the_tokens_of_their_files_also_once_exported(name, monkeypatch):
+    from huggingface_hub import hf_hub_download
 
     monkeypatch.setattr(passages, "PASSAGE", 2048)
-    theirs, folder = AutoTokenizer.from_pretrained(name), Path(sysconfig.get_path("stdlib"))
+    theirs = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    folder, eos = Path(sysconfig.get_path("stdlib")), theirs.token_to_id("<|endoftext|>")
     texts = [file.read_text("utf-8") for file in sorted(folder.glob("[a-c]*.py"))]
-    expected = [
-        token for ids in theirs(texts)["input_ids"] for token in (*ids, theirs.eos_token_id)
-    ]
+    expected = [token for row in theirs.encode_batch(texts) for token in (*row.ids, eos)]
     assert stored(folder / "[a-c]*.py", name) == expected
+    load_tokenizer(name).to_transformers().save_pretrained("exported")
+    assert stored(folder / "[a-c]*.py", "exported") == expected

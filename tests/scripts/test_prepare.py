@@ -14,7 +14,7 @@ def test_samples_are_shown_with_their_targets_marked():
     words = ["prepare", f"data.path={path}", "data.isolate_documents=true", "train.steps=2"]
     output = myelin(*words, "--show", 1).output
     assert "8 tokens; 0 held out; 32 epochs" in output
-    assert output.endswith("6 ⟦targets⟧\n<|bos|>⟦ab<|eos|>⟧<|bos|>⟦c\\x1b<|eos|>⟧\n")
+    assert output.endswith("6 ⟦targets⟧\n<|bos|>⟦ab<|eos|>⟧\n····\n<|bos|>⟦c\\x1b<|eos|>⟧\n")
     assert myelin(*words, "--step", 2).output.count("step 2, sample") == 16
 
 
