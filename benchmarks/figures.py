@@ -9,7 +9,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 DEVICE = "cuda" if shutil.which("nvidia-smi") else "cpu"
-MYELIN = [sys.executable, "-c", "from myelin.scripts.cli import main; main()"]
+MYELIN = [sys.executable, "-m", "myelin.scripts"]
 PEER = [sys.executable, str(HERE / "peers.py")]
 
 
