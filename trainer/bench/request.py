@@ -10,7 +10,14 @@ from ..config import Config
 HARDWARE = ("memory", "matmul", "collectives")
 
 _FIXED = ("data=synthetic", "train.steps=1", "checkpoint.every=0", "checkpoint.keep_every=0")
-_UNSET = ("train.stop_at", "train.max_minutes", "train.skip", "checkpoint.mirror", "run.dir")
+_UNSET = (
+    "train.stop_at",
+    "train.max_minutes",
+    "train.skip",
+    "checkpoint.mirror",
+    "profile",
+    "run.dir",
+)
 _OURS = {"data.path", "data.synthetic", "train.epochs", *(s.split("=")[0] for s in _FIXED), *_UNSET}
 
 
