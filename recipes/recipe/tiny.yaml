@@ -17,6 +17,7 @@ train:
   steps: 500
   global_batch: 16
 optimizer:
+  name: muon
   lr: 4.0e-3
 schedule:
   name: wsd
