@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..models.base import Model
+from ..models.decoder import Decoder
 from ..models.moe import Experts
-from ..models.shape import Shape
 from ..parallel.layout import Layout, balance_stages
 from ..parallel.recompute import block_modes
 from ..parallel.sharded import Execution
@@ -67,7 +67,7 @@ class Footprint:
 
     def __init__(self, model: Model, config: Config, backend: Backend) -> None:
         self.model, self.kernels, self.seq_len = model, backend.kernels, config.data.seq_len
-        self.shape: Shape | None = getattr(model, "shape", None)  # only the native decoder has one
+        self.shape = model.shape if isinstance(model, Decoder) else None
         self.moments = OPTIMIZERS[config.optimizer.name].moments
         self.block_moments = 1 if config.optimizer.name == "muon" else self.moments
         # Inductor recomputes cheap values in the backward pass. AWS's compiler saves them all.
@@ -125,6 +125,7 @@ class Footprint:
     def _on_rank(
         self, rank: int, layout: Layout, execution: Execution, tokens: int, count: int
     ) -> Memory:
+        """The peak comes as a backward pass begins, with activations, or ends, with gradients."""
         size, shards = execution.dtype.itemsize, layout.fsdp_ranks
         depth, block, outside = self.parts(rank, layout)
         own = Weights.sum([block.scaled(depth), outside])
@@ -170,9 +171,9 @@ class Footprint:
             # FSDP2 holds each reduction's input until the next, even across micro-batches.
             backward += _FP32 * max(end.trainable, block.trainable)
             loss += _FP32 * end.trainable * (count > 1)
-        first = (count > 1) * accumulated + activations + max(backward, loss)
-        last = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
-        total = state + resting + in_use + max(first, last)
+        beginning = (count > 1) * accumulated + activations + max(backward, loss)
+        ending = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
+        total = state + resting + in_use + max(beginning, ending)
 
         heads = self.shape.heads / layout.tp / layout.cp if self.shape else 0
         scores = (max(not_rerun, 1) + 2) * heads * tokens * self.seq_len * _FP32

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.fx import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..optim import base as optimizer_base
 from .calls import Call, Collective, Issued, tensors_in
@@ -83,7 +83,8 @@ class Observer(TorchDispatchMode):
 
         def copied_to_host(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
             self.report("sync", "The host waits for a copy of a tensor.")
-            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+            with _disable_current_modes():
+                return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
         with (
             patch.object(self.fake, "dispatch", dispatched),

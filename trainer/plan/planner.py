@@ -65,8 +65,13 @@ def make_plan(config: Config, efficiency: float = EFFICIENCY) -> Plan:
     plan.breaches = [
         breach
         for breach in dict.fromkeys(breaches)
-        if target.is_trainium or breach.rule in ON_ANY_DEVICE or not plan.trace
+        if target.is_trainium or breach.rule in ON_ANY_DEVICE
     ]
+    if not plan.trace and not plan.breaches:  # this device can run what cannot be traced
+        plan.warnings.append(
+            f"The step cannot be traced: {breaches[-1]} A rough estimate of its memory is "
+            f"{setup.memory.total / GIB:.1f} GiB."
+        )
     footprint = Footprint(model, config, target.backend)
     plan.speed = estimate_speed(config, target, footprint, setup, efficiency)
     if plan.trace and target.is_trainium and footprint.is_bounded and setup.memory.scores:

@@ -48,7 +48,7 @@ class Operators(Clean):
         x.sort()  # fallback
         x.sort(stable=True)
         x.sum().item()  # sync
-        x.cpu()  # sync
+        x.cpu().numpy()  # sync
         if (x > 0).any():  # sync
             raise AssertionError
         self.positions[ids]  # rope

@@ -52,6 +52,7 @@ def test_every_rule_is_planted():
     assert {rule for own in MODELS.values() for rule, _ in marked(*own)} == RULES.keys()
 
 
-def test_a_gpu_is_held_only_to_what_would_hang_or_fail():
-    (found,) = run_ranks(1, breaches, "Collectives", "p5.48xlarge")
-    assert {rule for rule, _ in found} == {"order"}
+@pytest.mark.parametrize(("name", "rules"), [("Collectives", {"order"}), ("ShapeFromData", set())])
+def test_a_gpu_is_held_only_to_what_would_hang_or_fail(name, rules):
+    (found,) = run_ranks(1, breaches, name, "p5.48xlarge")
+    assert {rule for rule, _ in found} == rules
