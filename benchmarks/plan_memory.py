@@ -2,10 +2,12 @@
 
     python benchmarks/plan_memory.py [OVERRIDES, such as device=cuda cluster.instance=p5.48xlarge]
 
-A run reports its process's peak on CPU, so that of a run with next to no tensors is taken off.
+On CPU a run reports its process's peak, so that of a run with next to no tensors is taken off.
+Each is run twice: with malloc giving freed memory back, and keeping it, as Myelin does for speed.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,15 +26,22 @@ CASES = {
 }
 
 
-def myelin(*words: str) -> str:
+# Python runs this at the start of every rank. Myelin leaves an unknown malloc alone.
+HIDE_GLIBC = "import platform; platform.libc_ver = lambda *_: ('', '')"
+
+
+def myelin(words: list[str], variables: dict[str, str]) -> str:
     command = [sys.executable, "-c", "from myelin.scripts.cli import main; main()", *words]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.check_output(command, env=os.environ | variables, text=True)
 
 
-def measured_gib(overrides: list[str]) -> float:
+def measured_gib(overrides: list[str], gives_back: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        myelin("train", *overrides, f"run.dir={folder}")
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+        Path(folder, "sitecustomize.py").write_text(HIDE_GLIBC)
+        path = os.pathsep.join([folder, *sys.path])
+        variables = {"PYTHONPATH": path, "MALLOC_MMAP_THRESHOLD_": "65536"} if gives_back else {}
+        myelin(["train", *overrides, f"run.dir={folder}/run"], variables)
+        lines = Path(folder, "run/metrics.jsonl").read_text().splitlines()
     return json.loads(lines[-1])["memory_gib"]
 
 
@@ -41,12 +50,15 @@ def main() -> None:
     for name, (ranks, case) in CASES.items():
         shared = [*SHARED.split(), *device, f"cluster.ranks_per_node={ranks}"]
         if ranks not in empty:
-            empty[ranks] = measured_gib([*shared, "data.seq_len=2"])
-        planned = json.loads(myelin("plan", "--json", *shared, *case.split()))["memory"]["peak"]
-        planned /= 2**30
-        measured = measured_gib([*shared, *case.split()]) - empty[ranks]
-        error = planned / measured - 1
-        print(f"{name}: planned {planned:.3f} GiB, measured {measured:.3f} ({error:+.1%})")
+            empty[ranks] = measured_gib([*shared, "data.seq_len=2"], gives_back=True)
+        overrides = [*shared, *case.split()]
+        planned = json.loads(myelin(["plan", "--json", *overrides], {}))["memory"]["peak"] / 2**30
+        in_use, kept = (measured_gib(overrides, back) - empty[ranks] for back in (True, False))
+        print(
+            f"{name}: planned {planned:.3f} GiB, measured {in_use:.3f} "
+            f"({planned / in_use - 1:+.1%}), keeping freed memory {kept:.3f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
