@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 import time
 from collections import Counter
 from importlib import import_module
@@ -13,7 +14,7 @@ import pytest
 
 from myelin.scripts.cli import main
 from myelin.trainer.records import read_metrics
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import TWELVE_STEPS, assert_identical, losses, state, status
 
 KILLS, RANKS, STEPS = 100, 2, 300
@@ -32,13 +33,13 @@ COMMAND = [
 
 
 def start(folder):
-    def rank(number, port):
-        os.environ.update(RANK=str(number), LOCAL_RANK=str(number), MASTER_PORT=str(port))
+    def rank(number):
+        os.environ.update(RANK=str(number), LOCAL_RANK=str(number))
         os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
         main([*COMMAND, f"run.dir={folder}"])
 
-    forks, port = multiprocessing.get_context("fork"), free_port()
-    ranks = [forks.Process(target=rank, args=(number, port)) for number in range(RANKS)]
+    forks = multiprocessing.get_context("fork")
+    ranks = [forks.Process(target=rank, args=(number,)) for number in range(RANKS)]
     for process in ranks:
         process.start()
     return ranks
@@ -76,6 +77,11 @@ def soak():
     # Forked from here, with every import done, an attempt starts in a fraction of a second.
     for name in ("myelin.trainer.loop", "myelin.parallel.fsdp", "torch.utils.tensorboard"):
         import_module(name)
+    # Bound but not listening: rank 0 can take this port, and no other test is given it.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    os.environ["MASTER_PORT"] = str(reserved.getsockname()[1])
     assert finish(start("whole")) == [0] * RANKS
     chance, kills = random.Random(0), Counter()
     while (count := kills.total() - kills[None]) < KILLS:
