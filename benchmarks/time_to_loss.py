@@ -18,7 +18,7 @@ from figures import DEVICE, HERE, MYELIN, PEER, Failed, json_of, output_of
 
 # The recipe, the peer, its steps and learning rates, and Myelin's settings.
 CONTESTS = {
-    "cpu": ("tiny", "transformers", 500, [2e-3, 4e-3, 8e-3], []),
+    "cpu": ("tiny", "transformers", 500, [1e-3, 2e-3, 4e-3], ["optimizer.lr=8e-3"]),
     "cuda": ("135m", "torchtitan-compiled", 600, [7e-4, 1.5e-3, 4e-3], ["optimizer.lr=4e-3"]),
 }
 SHARES = [0.4, 0.5, 0.6, 0.7, 0.85, 1]  # of the peer's steps

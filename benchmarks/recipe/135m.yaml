@@ -14,7 +14,6 @@ data:
   tokenizer: HuggingFaceTB/SmolLM2-135M
   seq_len: 2048
 train:
-  steps: 600
   global_batch: 16
   micro_batch: 16
 schedule:
