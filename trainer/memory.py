@@ -171,13 +171,17 @@ class Footprint:
             # FSDP2 holds each reduction's input until the next, even across micro-batches.
             backward += _FP32 * max(end.trainable, block.trainable)
             loss += _FP32 * end.trainable * (count > 1)
-        beginning = (count > 1) * accumulated + activations + max(backward, loss)
         ending = max(gradients, accumulated) + max(backward, end.trainable * (size + 2 * reducing))
-        total = state + resting + in_use + max(beginning, ending)
+
+        def peak(scores: float) -> float:
+            """`scores` is one block's matrix. Its backward pass makes two or three more."""
+            beginning = (count > 1) * accumulated + activations + not_rerun * scores
+            beginning += max(backward + (2 + ("full" in modes)) * scores, loss)
+            return state + resting + in_use + max(beginning, ending)
 
         heads = self.shape.heads / layout.tp / layout.cp if self.shape else 0
-        scores = (max(not_rerun, 1) + 2) * heads * tokens * self.seq_len * _FP32
-        return Memory(state, total, scores, rank)
+        masked = peak(heads * tokens * self.seq_len * _FP32)
+        return Memory(state, peak(0), masked - peak(0), rank)
 
     def _activations(self, layout: Layout, execution: Execution, tokens: int) -> dict[str, float]:
         """The bytes that a block saves for the backward pass, under each mode of recomputation."""

@@ -72,7 +72,8 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
     reductions = count if execution.reshard or execution.traced else 1
     gathers = reductions * (1 + execution.reshard)
     experts = own.in_experts / max(own.total, 1) * (layout.ep > 1)
-    moved = (own.total * size * gathers + own.trainable * 4 * reductions) / layout.fsdp_ranks
+    gathered = own.total * gathers - outside.total * (gathers - reductions) * execution.traced
+    moved = (gathered * size + own.trainable * 4 * reductions) / layout.fsdp_ranks
     calls = (depth + 2) * (gathers + reductions)
     gradients = own.trainable * 4 / layout.fsdp_ranks
     ends = 4 / max(depth, 1) / min(layout.pp, 2)  # the embedding's and the head's, per block
@@ -80,7 +81,7 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
         "tp": each_block("reduce-scatter", layout.tp, hidden, 8 + selective + 3 * full + ends),
         "fsdp": (moved * (1 - experts) * (layout.fsdp_ranks - 1), calls),
         "expert_fsdp": (moved * experts * (layout.fsdp_ranks // layout.ep - 1), calls),
-        "ep": each_block("all-gather", layout.ep, hidden, 4 + selective + full),
+        "ep": each_block("all-gather", layout.ep, hidden, 4 + 2 * (selective + full)),
         "replicate": (bytes_sent("all-reduce", gradients, layout.replicate), depth + 2),
     }
     if shape and layout.cp > 1:
