@@ -19,6 +19,7 @@ from .config import Config
 from .optim.choice import OPTIMIZERS
 
 _FP32 = 4
+_WITH_GRADIENTS = 1.4  # times a block's activations, during its backward pass; fitted to traces
 
 
 @dataclass(frozen=True)
@@ -163,9 +164,8 @@ class Footprint:
             in_use = size * (end.trainable + block.trainable)
 
         reducing = _FP32 * (shards * layout.replicate > 1)
-        backward = (
-            1.4 * saved["none"] - saved[execution.recompute] + block.trainable * (size + reducing)
-        )
+        backward = _WITH_GRADIENTS * saved["none"] - saved[execution.recompute]
+        backward += block.trainable * (size + reducing)
         loss = self._loss(layout, execution, tokens, end) if rank == layout.pp - 1 else 0
         if uses_fsdp2 and (execution.reshard or count == 1):
             # FSDP2 holds each reduction's input until the next, even across micro-batches.
@@ -176,7 +176,8 @@ class Footprint:
         def peak(scores: float) -> float:
             """`scores` is one block's matrix. Its backward pass makes two or three more."""
             beginning = (count > 1) * accumulated + activations + not_rerun * scores
-            beginning += max(backward + (2 + ("full" in modes)) * scores, loss)
+            attending = backward - _WITH_GRADIENTS * (saved["none"] - saved["selective"])
+            beginning += max(backward, attending + (2 + ("full" in modes)) * scores, loss)
             return state + resting + in_use + max(beginning, ending)
 
         heads = self.shape.heads / layout.tp / layout.cp if self.shape else 0

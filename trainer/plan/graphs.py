@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 
@@ -34,7 +35,7 @@ class Compiler:
         self.partition = min_cut_rematerialization_partition if like_inductor else default_partition
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        code = torch._guards.TracingContext.get().traced_code[0]
+        code = TracingContext.get().traced_code[0]
         name = code.co_qualname.removesuffix(".forward")
         source = f"{code.co_filename}:{code.co_firstlineno}"
         if self.observer.is_warm:
@@ -123,7 +124,7 @@ class _Runner(Interpreter):
         observer.issued += self.issued
         observer.ledger.spike(self.rise or 0)
         shared = {output.storage for output in self.outputs if isinstance(output, _Output)}
-        storages = [x if i in shared else None for i, x in enumerate(inputs)]
+        storages: list[Any] = [x if i in shared else None for i, x in enumerate(inputs)]
         inputs.clear()
         storages += [observer.allocate(*made) for made in self.made]
         return [

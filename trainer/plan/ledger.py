@@ -69,7 +69,7 @@ class Ledger:
             self._resize(allocation, size)
 
     def at_peak(self) -> dict[str, int]:
-        kinds = dict.fromkeys(KINDS, 0)
+        kinds: dict[str, int] = dict.fromkeys(KINDS, 0)
         for allocation, change in self._changes[: self._changes_at_peak]:
             kinds[allocation.kind] += change
         return kinds

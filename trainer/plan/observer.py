@@ -174,7 +174,8 @@ class Observer(TorchDispatchMode):
         """Takes the flash kernel only where Trainium would. The CPU's accepts far more."""
         operator = aten.scaled_dot_product_attention.default
         named = Call(operator, args, kwargs, False).named
-        obstacle = flash_obstacle(*args[:3], named.get("attn_mask"), named.get("dropout_p", 0))
+        mask, dropout = named.get("attn_mask"), named.get("dropout_p", 0)
+        obstacle = flash_obstacle(named["query"], named["key"], named["value"], mask, dropout)
         for rule, message in check_attention(obstacle, args[1].shape[-2]):
             # A compiler calls again, from places that say less than the first.
             if not any(breach.message == message for breach in self.breaches):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch._guards import TracingContext
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
@@ -16,7 +17,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 def current_source() -> str:
     frames = traceback.walk_stack(None)
     running = reversed([(frame.f_code.co_filename, line) for frame, line in frames])
-    compiling = torch._guards.TracingContext.extract_stack()
+    compiling = TracingContext.extract_stack()
     return _innermost([*running, *((frame.filename, frame.lineno) for frame in compiling)])
 
 
