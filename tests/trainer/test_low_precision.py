@@ -83,6 +83,13 @@ def test_compact_state_keeps_small_updates_on_average():
 @pytest.mark.slow
 @pytest.mark.parametrize("option", ["precision=fp8", "precision=bf16 optimizer.compact=true"])
 def test_real_text_trains(option, tmp_path):
-    myelin("train", *option.split(), "train.steps=20", "train.global_batch=4", "run.dir=run")
+    myelin(
+        "train",
+        *option.split(),
+        "optimizer=adamw",
+        "train.steps=20",
+        "train.global_batch=4",
+        "run.dir=run",
+    )
     first, *_, last = (row["eval_loss"] for row in read_metrics(tmp_path / "run"))
     assert last < first - 1

@@ -32,6 +32,7 @@ class Backend:
     kernels = Kernels()
     micro_batch_tokens = 16384  # enough to keep the device busy
     gates_on_device = True  # fused optimizers honour `grad_scale` and `found_inf`
+    comfortable_share = 0.8  # of memory; the rest is for fragments, buffers and the runtime
     pins_memory = False
     options: tuple[str, ...] = ()
     compiles_each_op = False  # even in eager mode
