@@ -17,7 +17,6 @@ from .execution import requested_execution
 from .memory import Footprint, Memory
 from .world import World
 
-_HEADROOM = 0.8  # of memory, for what the estimate cannot see: fragments, buffers, the runtime
 _BYTE_VOCABULARY = 258
 
 
@@ -32,8 +31,8 @@ class Setup:
     accumulation: int  # micro-batches in a step
     memory: Memory
 
-    def is_comfortable_in(self, capacity: int) -> bool:
-        return self.memory.total <= capacity * _HEADROOM
+    def is_comfortable_on(self, backend: Backend, world: World) -> bool:
+        return self.memory.total <= backend.memory_bytes(world) * backend.comfortable_share
 
 
 def decide(config: Config, backend: Backend, world: World, tokenizer: Tokenizer | None) -> Setup:
@@ -58,10 +57,10 @@ def open_model(config: Config, backend: Backend, tokenizer: Tokenizer | None) ->
 
 def choose(config: Config, backend: Backend, world: World, model: Model) -> Setup:
     """The first setup that leaves room to spare or, failing that, the smallest."""
-    footprint, capacity, tight = Footprint(model, config, backend), backend.memory_bytes(world), []
+    footprint, tight = Footprint(model, config, backend), []
     for layout in _layouts(config, backend, world, model):
         for setup in setups_on(layout, config, backend, footprint):
-            if setup.is_comfortable_in(capacity):
+            if setup.is_comfortable_on(backend, world):
                 return setup
             tight.append(setup)
     return min(tight, key=lambda setup: setup.memory.total)

@@ -29,7 +29,7 @@ def decided(overrides):
 def test_the_defaults_leave_room_to_spare(overrides, layout, recompute):
     setup, target = decided(overrides)
     assert (str(setup.layout), setup.execution.recompute) == (layout, recompute)
-    assert setup.is_comfortable_in(target.memory_bytes)
+    assert setup.memory.total < 0.8 * target.memory_bytes
 
 
 def test_stated_settings_are_kept():

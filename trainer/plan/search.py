@@ -55,7 +55,7 @@ def search(
         timed = [
             (setup, speed)
             for setup in setups_on(layout, config, target.backend, footprint)
-            if setup.is_comfortable_in(target.memory_bytes)
+            if setup.is_comfortable_on(target.backend, target.world())
             if (speed := estimate_speed(config, target, footprint, setup, efficiency))
         ]
         fitting += sorted(timed, key=lambda pair: pair[1].step_s)[:1]

@@ -15,7 +15,6 @@ from .speed import Speed
 from .target import Target
 
 Document = dict[str, Any]
-_PUBLISHED_MFU = 0.165  # AWS's sample log: Qwen3-8B, eager, on one trn2.48xlarge
 
 
 def plan_document(plan: Plan, price: float | None = None) -> Document:
@@ -202,7 +201,7 @@ def _graphs(document: Document) -> str:
         (
             f"{graph['name']}, {graph['direction']}",
             f"{graph['operators']:,} operators"
-            + f", {graph['collectives']} collective" * bool(graph["collectives"]),
+            + f", {graph['collectives']} of them collective" * bool(graph["collectives"]),
         )
         for graph in document["graphs"]
     ]
@@ -219,14 +218,13 @@ def _time(document: Document) -> str:
         ("step", f"{estimate['step_s']:.3g} s ({spent})"),
         ("speed", f"{estimate['tokens_per_s']:,.0f} tokens/s, MFU {estimate['mfu']:.1%}"),
     ]
+    if document["device"] == "neuron":
+        rows.append(("", "AWS has published 16.5% MFU, for an 8B model in eager mode on Trn2"))
     if run := estimate["run_s"]:
         rows.append(("run", f"{run / 86400:.3g} days" if run > 86400 else duration(round(run))))
     if estimate["step_cost"]:
         whole = f", {estimate['run_cost']:,.0f} for the run" if estimate["run_cost"] else ""
         rows.append(("cost", f"{estimate['step_cost']:.3g} a step{whole}"))
-    if document["device"] == "neuron" and estimate["mfu"] > _PUBLISHED_MFU:
-        slower = estimate["mfu"] / _PUBLISHED_MFU
-        rows.append(("", f"{slower:.1f} times as long at AWS's published {_PUBLISHED_MFU:.1%} MFU"))
     return f"Time, an estimate and not a measurement: {_assumptions(estimate)}\n{_table(rows)}"
 
 
