@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 demo: .venv/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 train.py recipe=tiny device=cpu run.dir=outputs/demo
-	$(BIN)/myelin generate outputs/demo --prompt 'def ' --temperature 0.7
+	$(BIN)/myelin generate outputs/demo --prompt 'def ' --temperature 0.7 --max-tokens 120
 
 test: .venv/installed
 	$(PYTEST)

@@ -11,7 +11,7 @@ from .optim.schedule import lr_factor
 from .profiling import Profiler
 from .stop import TIME_LIMIT
 
-_STOP_AT = "train.stop_at"
+_STOP_AT, _THE_END = "train.stop_at", "the end"
 
 
 def train(job: Job) -> None:
@@ -25,8 +25,8 @@ def train(job: Job) -> None:
     batches = (range((k - 1) * batch, k * batch) for k in chain(*runs))
     shares = job.loader.shares(job.data.train, batches)
     results = Results(config.train.max_non_finite, config.run_dir)
-    last, stop = runs[-1][-1], ""
     compiles, profiler = CompileWatch(job), Profiler(job, runs)
+    first, last, stop = runs[0][0], runs[-1][-1], ""
     meter.start()
     with progress_bar(status.step, last, job.world.is_main) as advance:
         for step, share in zip(chain(*runs), shares, strict=True):
@@ -37,32 +37,38 @@ def train(job: Job) -> None:
             status.step = step
             meter.count_step()
             profiler.after(step)
-            if step == runs[0][0]:
+            if step == first:
                 compiles.end_warm_up(share)
             job.watchdog.beat()
             advance()
             stop = job.stop.agree(save_failed=bool(job.checkpoints.error))
             if step == last:
-                stop = _STOP_AT if config.train.stop_at else "the end"
-
-            extra = {}
-            if job.data.held_out and _is_due(passed, config.eval.every, step in (1, steps)):
-                with job.aside("evaluating"):
-                    extra["eval_loss"] = held_out_loss(job)
-            if extra or stop or _is_due(passed, config.log.every, step == 1):
-                with meter.paused("logging"):
-                    job.report.log(step, *results.read(), lr, extra)
-            if _is_time_to_save(config.checkpoint, passed, stop):
-                with job.aside("saving"):
-                    results.read()  # a run that has diverged must not replace good checkpoints
-                    job.checkpoints.save(step, _is_due(passed, config.checkpoint.keep_every))
+                stop = _STOP_AT if config.train.stop_at else _THE_END
+            _evaluate_log_and_save(job, results, passed, lr, stop)
             if stop:
                 break
     if job.checkpoints.is_in_use:
         with job.aside("saving"):
             job.checkpoints.wait()
     status.end(steps, stop)
-    job.report.end(status.step, stop)
+    with job.watchdog.patient():
+        job.report.end(status)
+
+
+def _evaluate_log_and_save(job: Job, results: Results, passed: range, lr: float, stop: str) -> None:
+    config, step, extra = job.config, passed[-1], {}
+    has_time = stop in ("", _STOP_AT, _THE_END)  # a kill may follow any other request to stop
+    is_first_or_last = step in (1, config.train.steps)
+    if job.data.held_out and has_time and _is_due(passed, config.eval.every, is_first_or_last):
+        with job.aside("evaluating"):
+            extra["eval_loss"] = held_out_loss(job)
+    if extra or stop or _is_due(passed, config.log.every, step == 1):
+        with job.report.meter.paused("logging"):
+            job.report.log(step, *results.read(), lr, extra)
+    if _is_time_to_save(config.checkpoint, passed, stop):
+        with job.aside("saving"):
+            results.read()  # a run that has diverged must not replace good checkpoints
+            job.checkpoints.save(step, _is_due(passed, config.checkpoint.keep_every))
 
 
 def held_out_loss(job: Job) -> float:

@@ -18,7 +18,9 @@ class Records:
 
     def __init__(self, config: Config, step: int) -> None:
         self.config, self.step, self.file = config, step, config.run_dir / "metrics.jsonl"
-        self.history = [row for row in read_metrics(config.run_dir) if row["step"] <= step]
+        earlier = read_metrics(config.run_dir)
+        self.history = [row for row in earlier if row["step"] <= step]
+        self.steps_lost = max(0, earlier[-1]["step"] - step) if earlier and step else 0
         write_atomically(self.file, "".join(map(_line, self.history)))
 
     def write(self, metrics: Metrics) -> None:

@@ -1,7 +1,11 @@
 """What a run says about itself: at the start, at each logged step, and at the end."""
 
 import shlex
+import textwrap
+import time
 from collections.abc import Callable
+
+import psutil
 
 from ..data.samples import Data
 from . import console
@@ -11,6 +15,7 @@ from .config import Config
 from .meter import Meter
 from .records import Metrics, Records
 from .setup import Setup
+from .status import Status
 from .world import World
 
 
@@ -28,6 +33,7 @@ class Report:
 
     def begin(self, data: Data, step: int) -> None:
         config, setup, train = self.config, self.setup, self.config.train
+        self.start_up_seconds = time.time() - psutil.Process().create_time()
         if self.world.is_main:
             self.records = Records(config, step)
         samples = train.steps * train.global_batch
@@ -64,26 +70,47 @@ class Report:
         if self.records:
             self.records.write(metrics)
 
-    def end(self, step: int, reason: str = "") -> None:
-        rows, meter = {}, self.meter
+    def end(self, status: Status) -> None:
+        rows, meter, step = {}, self.meter, status.step
+        folder = shlex.quote(str(self.config.run_dir))
+        can_speak = status.saved_step == step and not self.config.data.synthetic
+        if can_speak and step == self.config.train.steps:
+            self._show_sample(step)
         history = self.records.history if self.records else []
         evaluated = [(row["eval_loss"], row["step"]) for row in history if row.get("eval_loss")]
         if evaluated:
             rows["best held-out loss"] = "{:.4f}, at step {:,}".format(*min(evaluated))
-        spent = {"training": meter.steady.seconds, "warm-up": meter.warmup.seconds} | meter.pauses
+        spent = {"start-up": self.start_up_seconds, "warm-up": meter.warmup.seconds}
+        spent |= {"training": meter.steady.seconds} | meter.pauses
         rows["time"] = ", ".join(f"{name} {console.duration(s)}" for name, s in spent.items())
-        rows["curves"] = f"tensorboard --logdir {shlex.quote(str(self.config.run_dir))}"
+        span = meter.steady if meter.steady.steps else meter.warmup
+        if lost := self.records and self.records.steps_lost:
+            again = console.duration(lost / span.steps_per_s)
+            rows["lost to the restart"] = f"at least {lost:,} steps after the checkpoint, {again}"
+        rows["curves"] = f"tensorboard --logdir {folder}"
+        if step < self.config.train.steps and status.saved_step:
+            rows["next"] = "the same command, without any train.stop_at, resumes the run"
+        elif can_speak:
+            rows["next"] = f"myelin generate {folder} --prompt TEXT, or myelin export {folder} OUT"
         console.show_table(rows)
 
-        span = meter.steady if meter.steady.steps else meter.warmup
         speed = self._speed(span.steps_per_s)
-        ending = "Finished" if step == self.config.train.steps else f"Stopped ({reason})"
+        ending = "Finished" if step == self.config.train.steps else f"Stopped ({status.reason})"
         mfu = f", MFU {speed['mfu']:.1%}" if speed["mfu"] is not None else ""
         console.log.info(
             f"{ending} at step {step:,}. Over {span.steps:,} timed steps: "
             f"{speed['tokens_per_s']:,.0f} tokens/s{mfu}, "
             f"{console.rate(span.steps_per_s)} train-steps/s"
         )
+
+    def _show_sample(self, step: int) -> None:
+        from .sample import MOST_PARAMETERS, sample_text
+
+        is_native = self.setup.model.blueprint.implementation == "native"
+        if self.records and is_native and self.parameters <= MOST_PARAMETERS:
+            text = sample_text(self.config)
+            console.log.info("\nA sample:\n" + textwrap.indent(text, "  | ", lambda _: True))
+            self.records.boards.add_text("sample", text, step)
 
     def close(self) -> None:
         if self.records:

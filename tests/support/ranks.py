@@ -18,6 +18,7 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "hydra", "pytest"]
 )
+_reserved = []
 
 
 @dataclass
@@ -28,9 +29,14 @@ class Finished:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Stays bound but not listening: rank 0 can take the port, and no other test is given it."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    _reserved.append(reserved)
+    if len(_reserved) > 16:
+        _reserved.pop(0).close()
+    return reserved.getsockname()[1]
 
 
 def launch(count, function, *args, env=None, standin=False, timeout=600):

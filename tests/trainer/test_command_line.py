@@ -33,7 +33,7 @@ def test_tiny_learns_real_text_under_torchrun():
     finished = run(*TORCHRUN, TRAIN, *settings)
     assert finished.returncode == 0, finished.stdout
     assert "Warning" not in finished.stdout
-    assert finished.stdout.count("FSDP 2") == 1
+    assert finished.stdout.count("FSDP 2") == finished.stdout.count("A sample:") == 1
 
     rows = read_metrics(Path("run"))
     assert [row["step"] for row in rows] == [1, 5, 10, 15, 20]

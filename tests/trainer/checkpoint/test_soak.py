@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import time
 from collections import Counter
 from importlib import import_module
@@ -77,11 +76,6 @@ def soak():
     # Forked from here, with every import done, an attempt starts in a fraction of a second.
     for name in ("myelin.trainer.loop", "myelin.parallel.fsdp", "torch.utils.tensorboard"):
         import_module(name)
-    # Bound but not listening: rank 0 can take this port, and no other test is given it.
-    reserved = socket.socket()
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reserved.bind(("127.0.0.1", 0))
-    os.environ["MASTER_PORT"] = str(reserved.getsockname()[1])
     assert finish(start("whole")) == [0] * RANKS
     chance, kills = random.Random(0), Counter()
     while (count := kills.total() - kills[None]) < KILLS:
