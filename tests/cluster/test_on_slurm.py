@@ -123,8 +123,6 @@ def test_a_job_whose_node_is_killed_ends_on_a_spare_with_the_same_weights(slurm,
 
 def test_a_preempted_job_resumes_and_a_cancelled_one_stays_cancelled(slurm):
     """Through plain sbatch, with the script that --dry-run prints."""
-    if "proctrack/cgroup" not in slurm.run("scontrol", "show", "config").stdout:
-        pytest.skip("needs cgroup v1: without cgroups, Slurm's SIGTERM makes srun kill its tasks")
     comment = """it's a "b\\c" # $d"""
     options = ["cluster.sbatch=--comment='it'\\''s a \"b\\c\" # $d'", "checkpoint.every=1000"]
     words = ["--dry-run", "--skip-plan", *PACED, "cluster.instance=cpu", "run.dir=run", *options]
