@@ -8,7 +8,6 @@ from typing import Any
 
 from .console import log, show_table
 from .job import Job
-from .profile_steps import profiled_steps
 
 # By the name of an operator or a kernel. The first match counts.
 _KINDS = {
@@ -27,7 +26,7 @@ class Profiler:
     def __init__(self, job: Job, runs: Sequence[range]) -> None:
         """`runs` are the steps that this launch will take."""
         self.backend, self.world, self.aside, config = job.backend, job.world, job.aside, job.config
-        wanted = profiled_steps(config.profile)
+        wanted = config.profiled_steps()
         overlaps = (range(max(r.start, wanted.start), min(r.stop, wanted.stop)) for r in runs)
         self.steps = next(filter(None, overlaps), range(0))
         if wanted and not self.steps:
