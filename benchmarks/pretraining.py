@@ -24,12 +24,14 @@ CONTESTS = {
         "mlp": ([""], ["plain", "plain+tuned"]),
         "small-2k": ([""], _CPU_PEERS),
         "small-49k": ([""], _CPU_PEERS),
+        "small-moe": ([""], ["transformers", "transformers+tuned"]),
     },
     "cuda": {
         "mlp": (["", _REPLAY], ["plain"]),
         "135m": (["", _REPLAY], _BF16_PEERS),
         "1b": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "8b-8l": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
+        "30b-4l": ([""], ["transformers"]),
         "8b": (
             [_COMPACT, f"{_COMPACT} {_FP8}"],
             ["torchtitan-compact", "torchtitan-compact-float8"],

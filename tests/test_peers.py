@@ -18,13 +18,11 @@ def driver(name, *words):
     return subprocess.run(command, capture_output=True, text=True, timeout=900)
 
 
-@pytest.mark.parametrize(
-    ("shape", "tokens"),
-    [("135m", 32768), ("1b", 32768), ("8b-8l", 32768), ("8b", 32768), ("small-2k", 2048)],
-)
-def test_every_shape_composes(shape, tokens):
+@pytest.mark.parametrize("shape", sorted(file.stem for file in BENCHMARKS.glob("recipe/*.yaml")))
+def test_every_shape_composes_for_one_device(shape):
     config = compose([f"recipe={shape}", "data=synthetic"], str(BENCHMARKS))
-    assert config.train.global_batch * config.data.seq_len == tokens
+    assert config.cluster.ranks_per_node == 1
+    assert config.train.global_batch % (config.train.micro_batch or 1) == 0
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ class Cpu(Backend):
     default_precision = "fp32"
     kernels = Kernels(attention=banded_attention, logits_per_chunk=2**24, has_grouped_matmul=True)
     micro_batch_tokens = 2048
+    comfortable_share = 0.45  # a heap that keeps freed memory grows to twice what is in use
     options = ("precision=fp8", "optimizer.compact=true")  # for checking them, not for speed
 
     def device_count(self) -> int:
