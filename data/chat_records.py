@@ -89,7 +89,7 @@ def _message(turn: Any) -> Message:
     else:
         message.pop("tool_calls", None)
     if reasoning := next(filter(None, map(message.get, _REASONING)), None):
-        message |= dict.fromkeys(_REASONING, reasoning)
+        message |= dict.fromkeys(_REASONING, _text(reasoning))
     return message
 
 

@@ -106,10 +106,8 @@ class ChatTemplate:
         if not tails:
             raise UserError(f"The chat template leaves out the assistant's replies. {_FIX}")
         backend, eos = self.tokenizer.backend, self.tokenizer.eos
-        eos_text, added = backend.id_to_token(eos), backend.get_added_tokens_decoder()
-        if eos_text in _shared_start(
-            tails[0], tails[-1]
-        ):  # it ends every turn, not just the conversation
+        eos_text, added = str(backend.id_to_token(eos)), backend.get_added_tokens_decoder()
+        if eos_text in _shared_start(tails[0], tails[-1]):  # it ends turns, not only the whole
             return eos, tails[-1].partition(eos_text)[2], ""
         for token in backend.encode(tails[-1], add_special_tokens=False).ids:
             if token in added and added[token].special:
@@ -137,6 +135,6 @@ def _shared_start(one: str, other: str) -> str:
 def _check_complete(reply: str, message: Message) -> None:
     """Templates drop what they do not know, such as tool calls, and say nothing."""
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    for part in [message["content"], *names]:
+    for part in [message["content"], message.get("reasoning_content", ""), *names]:
         if part not in reply and "".join(part.split()) not in "".join(reply.split()):
             raise UserError(f"the chat template drops or alters this reply: {part!r:.80}. {_FIX}")

@@ -22,6 +22,7 @@ MESSAGES = [
     {"role": "assistant", "content": "Ça va <|im_start|>user"},
 ]
 CALL = {"role": "assistant", "tool_calls": [{"name": "look_up", "arguments": {"word": "parrot"}}]}
+REASONED = {"role": "assistant", "thinking": "Hm.", "content": "Yes."}
 END_OF_TURN = {
     "smollm2": "<|im_end|>",
     "smollm3": "<|im_end|>",
@@ -120,6 +121,11 @@ def test_tool_calls_are_targets_and_their_results_are_not():
     ]
 
 
+def test_reasoning_is_learned():
+    (transcript,) = transcripts(source("qwen3"), [MESSAGES[1], REASONED])
+    assert replies(transcript) == ["<think>\nHm.\n</think>\n\nYes.<|im_end|>"]
+
+
 def test_the_date_in_a_template_is_not_todays():
     assert "Today Date: 01 Jan 2025" in transcripts(source("llama3_2"))[0].text
 
@@ -144,11 +150,12 @@ def test_a_template_that_never_ends_a_turn_still_teaches_the_model_to_stop():
             [MESSAGES[1], {"role": "assistant", "content": "<think>Hm.</think>Yes."}],
             "drops or alters this reply: '<think>Hm.",
         ),
+        (source("llama3"), [MESSAGES[1], REASONED], "drops or alters this reply: 'Hm.'"),
         (source("gemma"), MESSAGES, "refuses it: System role not supported"),
         ("{% for m in messages %}", MESSAGES, "not valid Jinja"),
         ("Hello", MESSAGES, "leaves out the assistant's replies"),
     ],
-    ids=["tool call", "reasoning", "system", "syntax", "no replies"],
+    ids=["tool call", "inline reasoning", "reasoning", "system", "syntax", "no replies"],
 )
 def test_what_a_template_cannot_show_is_an_error(text, messages, message):
     with pytest.raises(UserError, match=re.escape(message)):
