@@ -4,14 +4,16 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from myelin.trainer.compose import compose
 from myelin.trainer.memory import Footprint
 from myelin.trainer.plan import target
 from myelin.trainer.plan.planner import make_plan, open_offline
 from myelin.trainer.plan.speed import traffic
-from myelin.trainer.plan.trace import trace_ranks
+from myelin.trainer.plan.trace import skip_pipeline_vote, trace_ranks
 from myelin.trainer.setup import choose
+from myelin.trainer.world import World
 from tests.support.ranks import run_ranks
 from tests.support.steps import SMALL, Rig
 
@@ -23,9 +25,15 @@ WIDER = [
 EAGER = ["data=synthetic", "compile=false", "model.config.num_hidden_layers=8"]
 
 
-def measured_peak(overrides):
-    """What torch's allocator handed out, in a real step."""
+def measured_peak(overrides, rank, ranks):
+    """What torch's allocator handed out, in a step on real tensors.
+
+    The group is fake: gloo frees some tensors on threads that the profiler does not see.
+    """
     rig = Rig()
+    rig.world = World(rank, ranks, rank, ranks)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    skip_pipeline_vote()
     with torch.profiler.profile(profile_memory=True) as profiler:
         trial = rig.build(overrides)
         trial.step(trial.share(1), 1e-3)
@@ -33,8 +41,10 @@ def measured_peak(overrides):
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def planned_peak(overrides):
-    return make_plan(compose([*SMALL, "device=cpu", *overrides])).trace.peak
+def planned_and_measured(overrides, ranks):
+    cluster = ["device=cpu", f"cluster.ranks_per_node={ranks}"]
+    trace = make_plan(compose([*SMALL, *cluster, *overrides])).trace
+    return trace.peak, measured_peak(overrides, trace.rank, ranks)
 
 
 @pytest.mark.parametrize(
@@ -47,10 +57,9 @@ def planned_peak(overrides):
         pytest.param(2, "parallel.pp=2", marks=pytest.mark.slow),
     ],
 )
-def test_the_traced_peak_is_within_a_tenth_of_a_real_run(ranks, overrides):
-    overrides = [*WIDER, *overrides.split()]
-    (planned,) = run_ranks(1, planned_peak, [*overrides, f"cluster.ranks_per_node={ranks}"])
-    assert planned == pytest.approx(max(run_ranks(ranks, measured_peak, overrides)), rel=0.1)
+def test_the_traced_peak_is_that_of_a_real_step(ranks, overrides):
+    ((planned, measured),) = run_ranks(1, planned_and_measured, [*WIDER, *overrides.split()], ranks)
+    assert planned == pytest.approx(measured, rel=0.01)
 
 
 def quick_and_traced(overrides, masked=False):
