@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ..common.errors import UserError
 from ..trainer.arguments import add_config_arguments, read_config
 from ..trainer.health.findings import FAULT, OK, Finding
 from ..trainer.world import World
@@ -30,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..trainer.health.allocation import examine, node_name
 
+    if not 0 < arguments.timeout < math.inf or (arguments.size is not None and arguments.size < 1):
+        raise UserError("--timeout and --size must be more than 0.")
     world = World.from_environment()
     if world.local_rank:  # the node's first process starts the ranks that it needs
         return 0

@@ -70,10 +70,11 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, grad_output), None
+    query, key, value, starts, output, log_sum_exp = ctx.saved_tensors
+    return *_backward(query, key, value, starts, output, log_sum_exp, grad_output), None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+torch.library.register_autograd("myelin::nki_attention", _differentiate, setup_context=_save)
 
 
 def _bounds(starts: Tensor) -> tuple[Tensor, Tensor]:

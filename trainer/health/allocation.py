@@ -37,23 +37,23 @@ def examine(
     config: Config, nodes: World, timeout: float, size: int | None
 ) -> tuple[list[Finding], bool]:
     """The findings, and whether they are those of every node. `nodes` has one rank a node."""
-    findings, device, ranks = check_node(config, nodes.size)
-    if nodes.size > 1:
-        try:
+    own, device, ranks = check_node(config, nodes.size)
+    try:
+        if nodes.size > 1:
             import torch.distributed as dist
 
             dist.init_process_group(
                 "gloo", rank=nodes.rank, world_size=nodes.size, timeout=timedelta(seconds=timeout)
             )
-        except RuntimeError as error:
-            detail = f"The {nodes.size} nodes did not meet: {error}".splitlines()[0]
-            return [*findings, Finding(None, "meeting", FAULT, detail)], False
-    findings = [finding for own in nodes.gather(findings) for finding in own]
-    findings += odd_nodes(findings)
-    if not any(finding.status == FAULT for finding in findings):
-        is_accelerator = device != "cpu"
-        size = size or (4096 if is_accelerator else 512)
-        findings += judge(_exercise(nodes, device, ranks, size, timeout), is_accelerator)
+        findings = [finding for theirs in nodes.gather(own) for finding in theirs]
+        findings += list(odd_nodes(findings))
+        if not any(finding.status == FAULT for finding in findings):
+            is_accelerator = device != "cpu"
+            size = size or (4096 if is_accelerator else 512)
+            findings += judge(_exercise(nodes, device, ranks, size, timeout), is_accelerator)
+    except RuntimeError as error:  # another node's loss must not read as this node's fault
+        detail = f"The {nodes.size} nodes did not meet, or lost touch: {error}".splitlines()[0]
+        return [*own, Finding(None, "meeting", FAULT, detail)], False
     return findings, True
 
 
