@@ -15,6 +15,10 @@ test: .venv/installed
 test-slow: .venv/installed-all .venv-pcluster/installed
 	$(PYTEST) -m slow
 
+# In the active environment if there is one: Neuron's packages come from AWS's index.
+test-device: $(if $(VIRTUAL_ENV),,.venv/installed)
+	$(if $(VIRTUAL_ENV),python,$(BIN)/python) -m tests.device_report
+
 lint: .venv/installed-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

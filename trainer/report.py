@@ -37,7 +37,9 @@ class Report:
         if self.world.is_main:
             self.records = Records(config, step)
         samples = train.steps * train.global_batch
-        epochs = f"; {samples / data.epoch_size:.3g} epochs" if data.epoch_size else ""
+        epochs = (
+            f"; {train.epochs or samples / size:.3g} epochs" if (size := data.epoch_size) else ""
+        )
         slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks
         padding = f", padded to {slots}" if slots > train.global_batch else ""
         console.show_table(

@@ -154,7 +154,9 @@ def _changes(key: str, was: object, now: object) -> Iterator[str]:
 def _lock(folder: Path, held: ExitStack) -> None:
     """The kernel's lock ends with its process, so a killed job leaves nothing to clean up."""
     file = held.enter_context((folder / ".lock").open("a+"))
-    deadline = time.monotonic() + _LOCK_SECONDS
+    # A requeued job's dead node keeps its lock until the file server has given up on it.
+    seconds = 900 if os.environ.get("SLURM_RESTART_COUNT") else _LOCK_SECONDS
+    deadline = time.monotonic() + seconds
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
