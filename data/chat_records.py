@@ -27,12 +27,13 @@ class Conversation:
 
 
 def is_chat(record: Mapping[str, Any]) -> bool:
-    return any(record.keys() >= set(keys) for keys in _LAYOUTS)
+    names = {name.lower() for name in record}
+    return any(names >= set(layout) for layout in _LAYOUTS)
 
 
 def read_conversation(record: Mapping[str, Any]) -> Conversation:
     """Takes `messages`, ShareGPT's `conversations`, prompt/completion and Alpaca records."""
-    record = _without_nulls(record)
+    record = _without_nulls({name.lower(): value for name, value in record.items()})
     context = []  # messages that are read but not learned
     if key := next((key for key in ("messages", "conversations") if key in record), None):
         turns = _listed(record, key)

@@ -30,6 +30,7 @@ LAYOUTS = {
         "conversations": [{"from": "Human", "value": "Add\n\n1, 2"}, {"from": "gpt", "value": "3"}],
     },
     "prompt": {"system": "Be brief.", "prompt": "Add\n\n1, 2", "completion": "3"},
+    "a spreadsheet's": {"System": "Be brief.", "Prompt": "Add\n\n1, 2", "Completion": "3"},
     "prompt as messages": {"prompt": [SYSTEM, USER], "completion": [REPLY]},
     "alpaca": {"system": "Be brief.", "instruction": "Add", "input": "1, 2", "output": 3},
     "alpaca without input": {
