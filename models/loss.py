@@ -27,12 +27,13 @@ class ChunkLoss(nn.Module):
         self, hidden: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         logits = (hidden @ weight.T).float()
-        own, probs = _softmax(logits)
-        whole = own if self.merge is None else self.merge(own)
         column = targets[:, None] - self.first_id
         is_here = (column >= 0) & (column < weight.shape[0])
         index = column.clamp(0, weight.shape[0] - 1).long()
-        loss = ((whole - logits.gather(1, index)) * is_here).sum()
+        of_targets = logits.gather(1, index)
+        own, probs = _softmax(logits)
+        whole = own if self.merge is None else self.merge(own)
+        loss = ((whole - of_targets) * is_here).sum()
         if not with_gradient:
             return loss, None
         grad = probs.mul_((own - whole).exp() * (targets[:, None] >= 0))
@@ -45,12 +46,13 @@ class ChunkLoss(nn.Module):
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its probabilities."""
+    """Each row's log-sum-exp, and its probabilities, which may replace the logits."""
     if torch.compiler.is_compiling():  # one reduction, which the rest fuses with
         log_probs = logits.log_softmax(1)
         return logits[:, :1] - log_probs[:, :1], log_probs.exp()
-    probs = logits.softmax(1)  # run one by one, two maxima cost far less than a second `exp`
-    return logits.amax(1, keepdim=True) - probs.amax(1, keepdim=True).log(), probs
+    largest = logits.amax(1, keepdim=True)  # two maxima cost far less than a second `exp`
+    probs = torch.softmax(logits, 1, out=logits)
+    return largest - probs.amax(1, keepdim=True).log(), probs
 
 
 class Head(nn.Module):
