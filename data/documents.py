@@ -52,10 +52,14 @@ class Encoder:
         self._should_warn = not self.reads_special_tokens
 
     def passages(self, records: Iterable[Record]) -> Iterator[Passage]:
-        held, lead, file, columns = "", "", None, []
+        held = lead = ""
+        file, columns, is_only_column = None, [], False
         for record in records:
             if record.file != file:  # chosen once a file, so that an odd row is refused
                 file, columns = record.file, self.columns_of(record)
+                is_only_column = not self.columns and columns[0].lower() not in _TEXT_COLUMNS
+            if is_only_column and len(record.fields) > 1:
+                columns = []
             text = held + _text_of(record, columns)
             if not (held or lead):
                 text = text.removeprefix(self._bos_name)

@@ -230,9 +230,10 @@ def _record(value: Any, file: Path, line: int, offset: int = 0) -> Record:
 def _checked(text: str, file: Path, line: int, offset: int = 0) -> str:
     if (not text.isascii() or "\0" in text) and (bad := _NOT_TEXT.search(text)):
         where = _where(file, line + text.count("\n", 0, bad.start()), offset=offset)
+        cause = " (it holds a NUL byte)" if bad[0] == "\0" else ""
         raise UserError(
-            f"{where}: this is not UTF-8 text. Save the file as UTF-8 or, if it is no part of "
-            "the corpus, leave it out with a glob such as 'folder/**/*.txt'."
+            f"{where}: this is not UTF-8 text{cause}. Save the file as UTF-8 or, if it is no part "
+            "of the corpus, leave it out with a glob such as 'folder/**/*.txt'."
         )
     return text
 

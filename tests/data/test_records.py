@@ -92,6 +92,7 @@ BROKEN = [
     ("a.jsonl", GOOD + b"[1]\n", "line 2: a row must be an object"),
     ("a.jsonl", b'\n{"q": "a", "r": "b"}\n', r"line 2: .*\['q', 'r'\].*data.column"),
     ("a.jsonl", GOOD + b'{"code": "404"}\n', "line 2: there is no column 'text'"),
+    ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}\n', "line 2: there is no obvious text"),
     ("a.csv", b"No header here\nNor here\n", "line 2: there is no obvious text column"),
     ("a.jsonl", GOOD + b'{"text": "%s"}' % (b"a" * 200), "line 2: the row is over the limit"),
     ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], "could not be read"),
