@@ -4,15 +4,16 @@ import copy
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import conversion_mapping, core_model_loading
+from transformers import conversion_mapping, core_model_loading, masking_utils
 
 from ..common.errors import UserError, suggest
 from .base import parameters_on_meta
@@ -47,12 +48,25 @@ class General(Wrapped):
         if starts is not None:
             if not self._isolates:
                 raise self.cannot_isolate()
-            options["position_ids"] = torch.arange(ids.shape[1], device=ids.device) - starts
-        output = self.net(input_ids=ids, use_cache=False, **options)
+            positions = torch.arange(ids.shape[1], dtype=starts.dtype, device=starts.device)
+            options["position_ids"] = positions - starts
+        # The original waits for the device to learn what we know, and its answer changes the graph.
+        with patch.object(masking_utils, "find_packed_sequence_indices", lambda _: starts):
+            output = self.net(input_ids=ids, use_cache=False, **options)
         balance = output.get("aux_loss")
         if not isinstance(balance, Tensor):
             return output.logits, None
         return output.logits, balance * self.text_config.router_aux_loss_coef
+
+    def compiled_parts(self) -> Sequence[nn.Module]:
+        if getattr(self.text_config, "output_router_logits", False):
+            raise UserError(
+                "The model's output_router_logits collects its balancing loss through hooks, "
+                "which cannot be compiled. Use compile=false."
+            )
+        # Attention sets a context variable and resets it, which a recomputed region must allow.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        return self.blocks()
 
     def flops_per_token(self) -> float:
         """As the native decoder counts, with only the experts that a token visits."""
@@ -147,10 +161,10 @@ class General(Wrapped):
                 sources.setdefault(name, []).append((key, pattern))
 
         def convert(name: str, read: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
-            rule = copy.deepcopy(by_pattern[sources[name][0][1]])
+            rule: Any = copy.deepcopy(by_pattern[sources[name][0][1]])
             for key, pattern in sources[name]:
-                rule.add_tensor(name, key, pattern, partial(read, on_disk[key]))  # pyright: ignore
-            results: Any = rule.convert(name, model=net, config=net.config)
+                rule.add_tensor(name, key, pattern, partial(read, on_disk[key]))
+            results = rule.convert(name, model=net, config=net.config)
             return {n: r[0] if isinstance(r, list) else r for n, r in results.items()}
 
         def converted(name: str, result: str) -> Tensor:
@@ -174,7 +188,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
         config = config_class.from_dict(copy.deepcopy(dict(fields)))
     except Exception as error:  # validators raise classes of their own
         raise UserError(f"transformers refuses the model's config: {error}") from error
-    if getattr(config, "is_encoder_decoder", False) or not getattr(config, "is_decoder", True):
+    may_be_encoder = config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or (may_be_encoder and not getattr(config, "is_decoder", True)):
         raise UserError(f"model_type={config.model_type} is not a causal language model.")
     return config
 
@@ -194,7 +209,7 @@ def refuse_unknown_fields(fields: Mapping[str, Any]) -> None:
 
 
 def _config_class(fields: Mapping[str, Any]) -> Any:
-    kind = fields.get("model_type")
+    kind = fields["model_type"]
     if kind == "mistral" and "layer_types" in fields:  # as `AutoConfig` has it
         kind = "ministral"
     if kind in transformers.CONFIG_MAPPING:

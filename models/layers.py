@@ -37,8 +37,8 @@ class Attend(nn.Module):
             position = torch.arange(length, dtype=torch.int32, device=query.device)
             first = (position - self.window + 1).clamp(min=0).expand(batch, length)
             starts = first if starts is None else torch.maximum(starts, first)
-        mixed = self.kernel(*(x.transpose(1, 2) for x in (query, key, value)), starts)
-        return mixed.transpose(1, 2).flatten(0, 1)
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return self.kernel(query, key, value, starts).transpose(1, 2).flatten(0, 1)
 
 
 class Attention(nn.Module):

@@ -30,7 +30,7 @@ class Wrapped(Model):
         self.scored = slice(None)  # the positions that `net` gives logits for
 
     def forward(self, inputs: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
-        logits, penalty = self.predict(inputs.long(), starts)
+        logits, penalty = self.predict(inputs, starts)
         targets = targets[:, self.scored].flatten().long()
         loss = cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
         if penalty is not None and self.training:
@@ -41,7 +41,7 @@ class Wrapped(Model):
         """The logits, and a penalty per token that joins the gradient but not the shown loss."""
         if starts is not None:
             raise self.cannot_isolate()
-        return self.net(ids), None
+        return self.net(ids.long()), None
 
     def cannot_isolate(self) -> UserError:
         return UserError(

@@ -6,8 +6,6 @@ So, as in `tensor.py`, losses add up over the group, as do the gradients of unsp
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,6 +14,7 @@ from ..models.general import General
 from ..models.wrapped import Wrapped
 from .collectives import Group
 from .tensor import split_columns, split_rows
+from .wrapping import wrap_forward
 
 _Forward = Callable[[Tensor], Tensor]
 
@@ -23,30 +22,29 @@ _Forward = Callable[[Tensor], Tensor]
 def apply_transformers_plan(model: Wrapped, mesh: DeviceMesh, group: Group) -> None:
     assert isinstance(model, General)  # no other wrapped model has sizes to split
     for path, style in model.planned_layers().items():
-        layer: Any = model.get_submodule(path)
+        layer = model.get_submodule(path)
         split, run = _STYLES[style]
         split(layer, mesh, group)
         if run:
-            layer.forward = partial(run, layer.forward, group)
+            wrap_forward(layer, run, group)
     model.scored = slice(group.rank, None, group.size)
-    head = model.net.get_output_embeddings()
-    head.forward = partial(_on_positions, head.forward, model.scored)
+    wrap_forward(model.net.get_output_embeddings(), _on_positions, model.scored)
 
 
-def _summed(forward: _Forward, group: Group, x: Tensor) -> Tensor:
+def _summed(group: Group, forward: _Forward, x: Tensor) -> Tensor:
     own = forward(x)
     return group.gather(group.scatter_sum(own.flatten())).view_as(own)
 
 
-def _summed_from_whole(forward: _Forward, group: Group, x: Tensor) -> Tensor:
-    return _summed(forward, group, x.chunk(group.size, -1)[group.rank])
+def _summed_from_whole(group: Group, forward: _Forward, x: Tensor) -> Tensor:
+    return _summed(group, forward, x.chunk(group.size, -1)[group.rank])
 
 
-def _gathered(forward: _Forward, group: Group, x: Tensor) -> Tensor:
+def _gathered(group: Group, forward: _Forward, x: Tensor) -> Tensor:
     return group.gather(forward(x)[None]).movedim(0, -2).flatten(-2)
 
 
-def _on_positions(forward: _Forward, positions: slice, hidden: Tensor) -> Tensor:
+def _on_positions(positions: slice, forward: _Forward, hidden: Tensor) -> Tensor:
     return forward(hidden[:, positions])
 
 

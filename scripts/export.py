@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..models.decoder import Decoder
     from ..models.general import General
     from ..models.record import read_record
-    from ..trainer.comparison import compare
+    from ..trainer.comparison import compare, tokenizes_alike
     from ..trainer.export import export_adapter, export_model, rounded
     from ..trainer.loaded import DTYPES, open_saved
     from ..trainer.speech import open_speech
@@ -51,6 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.no_check or not isinstance(saved.model, Decoder | General):
         return 0
     ours, tokenizer = rounded(saved, DTYPES[precision]), speech and speech.tokenizer
+    if tokenizer and not tokenizes_alike(tokenizer, str(out)):
+        print(
+            "FAILED: for this model_type, AutoTokenizer splits text otherwise than the run did. "
+            "Load the tokenizer with PreTrainedTokenizerFast, or train with the family's own."
+        )
+        return 1
     comparison = compare(ours, str(out), tokenizer, _CHECKED_TOKENS, torch.device("cpu"))
     print(comparison)
     return 0 if comparison.passed else 1

@@ -94,6 +94,13 @@ def compare(
     return Comparison(tokens, match, error.item(), largest.item(), depth, full, diverges_at)
 
 
+def tokenizes_alike(tokenizer: Tokenizer, folder: str) -> bool:
+    """`AutoTokenizer` overrules a folder's tokenizer for some values of `model_type`."""
+    text = f"{PROMPT}:\n\n    x = f(12345)  # it's naïve, 神経"
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return theirs.encode(text, add_special_tokens=False) == tokenizer.encode([text])[0]
+
+
 def _affordable_depth(saved: Saved) -> int:
     sizes = [sum(p.numel() for p in block.parameters()) for block in saved.model.blocks()]
     # Loading holds a weight in fp32 and, for a while, as it was stored.

@@ -19,6 +19,7 @@ from ..common.errors import UserError
 from ..models.decoder import Decoder
 from ..models.families import FAMILIES
 from ..models.general import General
+from ..models.hub import read_json
 from ..models.lora_peft import write_peft
 from ..models.pretrained import to_disk
 from ..models.shape import spelled_out
@@ -152,6 +153,10 @@ def _write_speech(speech: Speech, folder: Path) -> dict[str, Any]:
     """Returns the special tokens, which `config.json` repeats."""
     tokenizer, stops = speech.tokenizer, speech.stop_ids
     tokenizer.to_transformers().save_pretrained(folder)
+    saved = read_json(folder / "tokenizer_config.json")
+    if saved.get("tokenizer_class") == "TokenizersBackend":  # a name that transformers 4 lacks
+        saved["tokenizer_class"] = "PreTrainedTokenizerFast"
+        _write_json(folder / "tokenizer_config.json", saved)
     tokens = {"bos_token_id": tokenizer.bos, "eos_token_id": stops if stops[1:] else stops[0]}
     settings = {n: v for n, v in speech.generation.items() if n != "_from_model_config"}
     _write_json(folder / "generation_config.json", settings | tokens)

@@ -1,5 +1,6 @@
 """How a saved model reads and ends text: its tokenizer, chat template and stop tokens."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +34,8 @@ class Speech:
         ]
         if self.has_template:
             source = tokenizer.to_transformers().get_chat_template()
-            ids.append(ChatTemplate(source, tokenizer).stop_id)
+            with suppress(UserError):  # a template that cannot lay out plain turns was not trained
+                ids.append(ChatTemplate(source, tokenizer).stop_id)
         return list(dict.fromkeys([tokenizer.eos, *ids]))
 
     def as_text(self, prompt: str) -> list[int]:

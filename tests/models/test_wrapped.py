@@ -95,6 +95,8 @@ def test_a_balancing_loss_that_the_config_asks_for_joins_the_gradient():
     (ours(ids, targets) / ids[:, 1:].numel()).backward()
     for weight, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
         torch.testing.assert_close(weight.grad, wanted.grad, atol=1e-5, rtol=1e-4)
+    with pytest.raises(UserError, match="compile=false"):
+        ours.compiled_parts()
 
 
 def test_a_recurrent_model_is_not_given_packed_documents():

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from myelin.common.errors import UserError
+from myelin.data.tokenizer import load_tokenizer
 from myelin.trainer import export
 from tests.support.published import command, load, logits_of, publish, reload, train
 from tests.support.ranks import myelin
@@ -62,6 +63,19 @@ def test_a_wrong_export_fails_its_check(monkeypatch, capsys):
     monkeypatch.setattr(export, "spelled_out", lambda fields, _: fields | {"rms_norm_eps": 0.1})
     assert command("export", "run", "out") == 1
     assert "layer 0" in capsys.readouterr().out
+
+
+def test_a_tokenizer_that_transformers_would_replace_fails_the_check(capsys):
+    from tokenizers import pre_tokenizers
+
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.save(Path("own"))
+    Path("text.txt").write_text("one two three. " * 300)
+    settings = ["data.path=text.txt", "data.tokenizer=own", "model.config.model_type=qwen2"]
+    myelin("train", *settings, "train.steps=1", "train.global_batch=1", "run.dir=run")
+    assert command("export", "run", "out") == 1
+    assert "AutoTokenizer splits text otherwise" in capsys.readouterr().out
 
 
 def test_a_refused_or_broken_export_leaves_nothing_behind(tmp_path):

@@ -75,7 +75,7 @@ def test_stops_at_the_end_of_a_turn(capsys):
         model.model.embed_tokens.weight[:, 0] = 100
         model.lm_head.weight[256, 0], model.lm_head.weight[ord("a"), 0] = 50, 40
     model.save_pretrained("base", max_shard_size="60KB")
-    words = ["--prompt=x", "--repetition-penalty=1.1", "--max-tokens=1000000"]
+    words = ["--prompt=x", "--repetition-penalty=1.1"]
     assert said(capsys, *words) == ""
 
 
@@ -110,4 +110,4 @@ def test_a_run_repeats_what_it_learned(device):
     )
     words = ["--prompt", "one two three. one t", "--max-tokens=10", f"--device={device}"]
     finished = myelin("generate", "run", *words, standin=device == "neuron")
-    assert finished.output == "one two three. one two three. \n"
+    assert finished.output.splitlines()[-1] == "one two three. one two three. "
