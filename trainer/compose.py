@@ -36,8 +36,6 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     """`config_dir` holds the user's own recipes, as `recipe/NAME.yaml`."""
     typed = dict(_split(override) for override in overrides)
     if brings_shape(typed.get("model.pretrained")):
-        if any("model.config" in key for key in typed):
-            raise UserError("model.pretrained brings its own shape. Leave out model.config.")
         typed.setdefault("data.tokenizer", "null")  # or a recipe's would win
     if "train.steps" in typed:
         typed.setdefault("train.epochs", "null")  # or a recipe's epochs would win
@@ -56,6 +54,11 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     ):
         composed = hydra.compose("config", arguments)
         composed.recipe = recipe
+        if brings_shape(composed.model.pretrained) and any("model.config" in key for key in typed):
+            raise UserError(
+                "model.pretrained brings its own shape. Leave out model.config, or set "
+                "model.pretrained=null."
+            )
         return _completed(composed)
 
 

@@ -81,6 +81,11 @@ def test_a_mistake_names_the_key_and_the_fix(override, message):
     assert message in str(mistake.value)
 
 
+def test_a_typed_shape_is_never_dropped_for_a_recipes_pretrained_model():
+    with pytest.raises(UserError, match="brings its own shape"):
+        compose(["recipe=sft", "model.config=other/model"])
+
+
 def test_a_sweep_is_the_product_of_its_axes():
     assert sweep(["seed=range(1,3)", "data.path=é a,b", "train.steps=4"]) == [
         [f"seed={seed}", f"data.path={path}", "train.steps=4"]
