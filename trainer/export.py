@@ -81,6 +81,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
+        for file in draft.glob("*.safetensors"):  # written private, whatever the umask
+            file.chmod(draft.stat().st_mode & 0o666)
         draft.replace(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{out} could not be written: {error}") from error

@@ -34,6 +34,7 @@ def test_a_sharded_run_of_an_inline_config_loads_with_from_pretrained_alone(monk
 def test_bf16_is_the_rounded_weights():
     train("run", steps=1)
     assert command("export", "run", "out", "--dtype=bf16") == 0
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
     model = reload("out")
     assert model.dtype == torch.bfloat16
     torch.testing.assert_close(
