@@ -1,4 +1,4 @@
-"""Keeps a NEFF cache of empty files: one for each graph, and for each eager operator and shape."""
+"""Keeps a NEFF cache of descriptions: one for each graph, and for each eager operator and shape."""
 
 import contextlib
 import hashlib
@@ -27,7 +27,7 @@ def compile_once(code, inputs):
         if not file.exists():
             missed.append(key)
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.touch()
+            file.write_text(repr(key))
 
 
 def count_operator(operator, args):

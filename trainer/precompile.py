@@ -1,0 +1,57 @@
+"""Compiles a run's graphs on one machine, by playing some of its ranks over a fake group."""
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from ..parallel.layout import Layout
+from ..parallel.mesh import Mesh
+from .backends.choice import choose_backend
+from .compile_watch import Compiled, compiled_so_far
+from .config import Config
+from .console import open_console
+from .inputs import open_data, open_tokenizer
+from .loader import Loader
+from .plan.trace import skip_pipeline_vote
+from .setup import decide
+from .step import TrainStep
+from .world import World
+
+
+def distinct_ranks(layout: Layout) -> list[int]:
+    """The places in the mesh that have graphs of their own.
+
+    Graphs differ by pipeline stage, and by share of the vocabulary and of the experts.
+    """
+    stages = range(0, layout.ranks, layout.ranks // layout.pp)
+    return [first + place for first in stages for place in range(layout.tp * layout.ep)]
+
+
+def compile_rank(config: Config, device_name: str, world: World) -> Compiled:
+    """Takes a step whose results mean nothing. Needs a fresh process."""
+    open_console(world.is_main)
+    backend, alone = choose_backend(device_name), World()
+    setup = decide(config, backend, world, open_tokenizer(config.data))
+    device = backend.start(alone)
+    if world.size > 1:
+        group = ",".join(f"{name}:fake" for name in sorted({"cpu", device.type}))
+        dist.init_process_group(group, store=FakeStore(), rank=world.rank, world_size=world.size)
+        skip_pipeline_vote()
+    backend.prepare(setup, config.data.isolate_documents, alone, device)
+    mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
+    samples = open_data(config, setup.model, None).train
+    step = TrainStep(setup, config.optimizer, backend, mesh)
+    for weight in step.model.weights.values():
+        weight.local.fill_(0.01)
+    if not backend.gates_on_device:  # or junk gradients would skip the update, and its kernels
+        update = step.optimizer.step
+        step.optimizer.step = lambda gradients, lr, divisor, skip: update(
+            gradients, lr, divisor, torch.zeros(())
+        )
+    loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
+    (share,) = loader.shares(samples, [range(loader.capacity)])
+    step(share, config.optimizer.lr)
+    if config.eval.every and not config.data.synthetic:
+        step.evaluate(share)
+    backend.synchronize()  # Neuron compiles in the background
+    return compiled_so_far(backend)
