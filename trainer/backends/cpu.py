@@ -16,7 +16,7 @@ from ...models.kernels.choice import Kernels
 from ..world import World
 from .base import GIB, Backend
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 
 
 class Cpu(Backend):
@@ -24,7 +24,7 @@ class Cpu(Backend):
     process_group = "gloo"
     compiles_by_default = False
     default_precision = "fp32"
-    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**24, has_grouped_matmul=True)
+    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
     micro_batch_tokens = 2048
     comfortable_share = 0.45  # a heap that keeps freed memory grows to twice what is in use
     options = ("precision=fp8", "optimizer.compact=true")  # for checking them, not for speed
@@ -69,6 +69,7 @@ def tune_process() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_MXFAST, 0)  # small free chunks would keep the large ones between them apart
     if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
         _prefer_onednn()
 
