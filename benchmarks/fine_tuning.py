@@ -109,6 +109,8 @@ def _shared(folder: Path) -> dict[str, Any]:
 def _time_steps(trainer: Any) -> float:
     from transformers import TrainerCallback
 
+    from myelin.trainer.backends.cpu import tune_process
+
     marks = []
 
     class Clock(TrainerCallback):
@@ -117,6 +119,7 @@ def _time_steps(trainer: Any) -> float:
 
         on_step_end = on_step_begin
 
+    tune_process()  # the allocator and matmul settings of Myelin's CPU backend
     trainer.add_callback(Clock())
     trainer.train()
     return marks[-1] - marks[0]
