@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from myelin.trainer.backends.choice import choose_backend
-from myelin.trainer.compose import compose
-from myelin.trainer.exits import exit_now, reporting_mistakes
+from myelin.trainer.control.exits import exit_now, reporting_mistakes
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.world import World
 
 ROUNDS = 5  # after one that warms up

@@ -10,8 +10,8 @@ import transformers
 from myelin.data.tokenizer import load_tokenizer
 from myelin.models.decoding import start_reading
 from myelin.models.sampling import Sampling
-from myelin.trainer.comparison import PROMPT
-from myelin.trainer.loaded import open_saved
+from myelin.trainer.saved.comparison import PROMPT
+from myelin.trainer.saved.loaded import open_saved
 
 
 def main() -> None:

@@ -31,13 +31,13 @@ from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.backends.cpu import tune_process
 from myelin.trainer.bench.measure import versions
 from myelin.trainer.bench.timing import Result, Timer, repeated
-from myelin.trainer.compose import compose
 from myelin.trainer.config import Config
-from myelin.trainer.exits import exit_now, reporting_mistakes
+from myelin.trainer.control.exits import exit_now, reporting_mistakes
+from myelin.trainer.control.spawn import rank_environments
 from myelin.trainer.inputs import open_data, open_tokenizer
 from myelin.trainer.optim.schedule import lr_factor
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import _BYTE_VOCABULARY
-from myelin.trainer.spawn import rank_environments
 from myelin.trainer.world import World
 
 Batch = list[tuple[Tensor, Tensor]]  # the inputs and targets of each micro-batch of a step

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..common.errors import UserError
 from .cache import key_of
-from .chat import chat_is_prepared, open_chat
-from .chat_records import is_chat
+from .chat.conversations import chat_is_prepared, open_chat
+from .chat.records import is_chat
 from .config import DataConfig
 from .documents import Encoder
 from .hub import HubSource

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 if TYPE_CHECKING:
-    from .record import Blueprint
+    from .formats.record import Blueprint
 
 
 @dataclass(frozen=True)

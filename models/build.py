@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common.errors import UserError
-from . import hub, own
+from . import own
 from .base import Model, parameters_on_meta
 from .config import ModelConfig
 from .decoder import Decoder
 from .families import FAMILIES
+from .formats import hub
+from .formats.record import Blueprint, read_record
 from .kernels.choice import Kernels
 from .lora import add_adapters
 from .lora_config import LoraConfig
 from .mlp import Mlp
-from .record import Blueprint, read_record
 from .shape import NotNative, read_shape, refuse_unknown_fields
 from .wrapped import Wrapped
 

@@ -17,7 +17,7 @@ from transformers import conversion_mapping, core_model_loading, masking_utils
 
 from ..common.errors import UserError, suggest
 from .base import parameters_on_meta
-from .stored import Stored, Weights
+from .formats.stored import Stored, Weights
 from .wrapped import PREFIX, Wrapped, blocks_of
 
 # The styles of a `transformers` TP plan, by the dimension of the weight that each splits.

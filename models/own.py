@@ -13,7 +13,7 @@ from torch import nn
 
 from ..common.errors import UserError
 from .base import Model
-from .record import Blueprint
+from .formats.record import Blueprint
 from .wrapped import Wrapped
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from ..common.errors import UserError
 from .base import Model
-from .stored import Stored, Weights, tensors_of
+from .formats.stored import Stored, Weights, tensors_of
 
 PREFIX = "net."
 

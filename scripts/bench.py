@@ -13,9 +13,9 @@ from ..common.errors import UserError, suggest
 from ..trainer.backends.choice import choose_backend
 from ..trainer.bench.request import HARDWARE, Request
 from ..trainer.bench.table import heading, result_lines
-from ..trainer.compose import recipe_names
-from ..trainer.exits import exit_now
-from ..trainer.spawn import rank_environments, run_module
+from ..trainer.control.exits import exit_now
+from ..trainer.control.spawn import rank_environments, run_module
+from ..trainer.settings.compose import recipe_names
 from ..trainer.world import World
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..trainer.exits import exit_now, reporting_mistakes
+from ..trainer.control.exits import exit_now, reporting_mistakes
 
 # Listed rather than imported, so that `--help` is instant.
 COMMANDS = {

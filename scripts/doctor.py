@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..common.errors import UserError
-from ..trainer.arguments import add_config_arguments, read_config
 from ..trainer.health.findings import FAULT, OK, Finding
+from ..trainer.settings.arguments import add_config_arguments, read_config
 from ..trainer.world import World
 
 OWN_FAULT, SHARED_FAULT = 1, 3  # exit codes: this node is to blame; no one node is

@@ -28,12 +28,12 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from ..models.decoder import Decoder
+    from ..models.formats.record import read_record
     from ..models.general import General
-    from ..models.record import read_record
-    from ..trainer.comparison import compare, tokenizes_alike
-    from ..trainer.export import export_adapter, export_model, rounded
-    from ..trainer.loaded import DTYPES, open_saved
-    from ..trainer.speech import open_speech
+    from ..trainer.saved.comparison import compare, tokenizes_alike
+    from ..trainer.saved.export import export_adapter, export_model, rounded
+    from ..trainer.saved.loaded import DTYPES, open_saved
+    from ..trainer.saved.speech import open_speech
 
     if not read_record(arguments.run):
         raise UserError(f"{arguments.run} is not a run folder or a checkpoint. Check the path.")

@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     from ..models.decoding import start_reading
     from ..models.sampling import Sampling
-    from ..trainer.loaded import DTYPES, open_saved
-    from ..trainer.speech import open_speech
+    from ..trainer.saved.loaded import DTYPES, open_saved
+    from ..trainer.saved.speech import open_speech
     from ..trainer.world import World
 
     saved = open_saved(arguments.model, arguments.implementation)

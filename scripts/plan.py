@@ -5,7 +5,7 @@ import json
 import math
 
 from ..common.errors import UserError
-from ..trainer.arguments import add_config_arguments, read_config
+from ..trainer.settings.arguments import add_config_arguments, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

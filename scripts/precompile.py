@@ -6,13 +6,13 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 from ..common.errors import UserError
-from ..trainer.arguments import add_config_arguments, read_config
 from ..trainer.backends.choice import (
     NEFF_CACHE,
     choose_backend,
     compile_without_running,
     expected_device,
 )
+from ..trainer.settings.arguments import add_config_arguments, read_config
 from ..trainer.world import World
 
 
@@ -32,9 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     compile_without_running(instance)
     backend = choose_backend(device)
 
-    from ..trainer.compile_watch import describe
     from ..trainer.inputs import open_tokenizer
     from ..trainer.precompile import compile_rank, distinct_ranks
+    from ..trainer.reporting.compile_watch import describe
     from ..trainer.setup import decide
 
     on_node = config.cluster.ranks_per_node or (

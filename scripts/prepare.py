@@ -8,9 +8,9 @@ import numpy as np
 from ..common.errors import UserError
 from ..data.samples import IGNORE
 from ..data.tokenizer import Tokenizer
-from ..trainer import console
-from ..trainer.arguments import add_config_arguments, read_config
 from ..trainer.inputs import open_text, open_tokenizer, with_epochs_as_steps
+from ..trainer.reporting import console
+from ..trainer.settings.arguments import add_config_arguments, read_config
 
 _OPEN, _CLOSE = "⟦", "⟧"
 

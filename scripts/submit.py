@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ..common.errors import UserError
 from ..common.files import cache_root
-from ..trainer.arguments import add_config_arguments, read_config
+from ..trainer.backends.instances import find_instance
 from ..trainer.config import Config
-from ..trainer.instances import find_instance
+from ..trainer.settings.arguments import add_config_arguments, read_config
 from .cluster import slurm
 from .cluster.freeze import freeze_code
 from .cluster.script import extra_options, literal_path, preparing_script, training_script
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..trainer.control.run_folder import check_run_folder
     from ..trainer.inputs import tokens_are_ready
-    from ..trainer.run_folder import check_run_folder
 
     config = _for_the_nodes(read_config(arguments))
     logs = config.run_dir / "logs"

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 
 from ..common.errors import UserError
-from ..models.record import read_record
+from ..models.formats.record import read_record
 from .options import add_device, within
 
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     backend = choose_backend(arguments.device)
 
     from ..models.build import native_lacks
-    from ..trainer.loaded import open_saved
+    from ..trainer.saved.loaded import open_saved
     from ..trainer.world import World
 
     if read_record(arguments.model):
@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(report, flush=True)
     passed = True
     if not arguments.dry_run:
-        from ..trainer.comparison import compare
-        from ..trainer.speech import open_speech
+        from ..trainer.saved.comparison import compare
+        from ..trainer.saved.speech import open_speech
 
         saved.weights()  # our messages about bad files, rather than transformers' tracebacks
         speech, device = open_speech(saved), backend.start(World())

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from myelin.trainer.backends.choice import choose_backend
-from myelin.trainer.exits import reporting_mistakes
-from myelin.trainer.records import read_metrics
+from myelin.trainer.control.exits import reporting_mistakes
+from myelin.trainer.reporting.records import read_metrics
 
 HOUR = 3600  # a first compilation on Trainium is slow
 

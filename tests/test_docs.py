@@ -8,8 +8,8 @@ import pytest
 
 from myelin.common.settings import walk
 from myelin.scripts.cli import COMMANDS
-from myelin.trainer.compose import compose
 from myelin.trainer.config import Config
+from myelin.trainer.settings.compose import compose
 from tests.support import settings_table
 from tests.support.ranks import ROOT, myelin
 

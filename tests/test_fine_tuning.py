@@ -12,7 +12,7 @@ import torch
 from myelin.data.corpus import open_corpus
 from myelin.data.tokenizer import load_tokenizer
 from myelin.trainer.checkpoint.reader import open_checkpoint
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.published import publish
 from tests.support.ranks import ROOT, myelin, run_ranks
 from tests.support.steps import Rig, Trial, assert_close, relative_error

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.ranks import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"

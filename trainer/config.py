@@ -13,9 +13,9 @@ from ..data.config import DataConfig
 from ..models.config import ModelConfig, brings_shape
 from ..parallel.config import ParallelConfig
 from .checkpoint.config import CheckpointConfig, RunConfig
-from .cluster_config import ClusterConfig
 from .optim.config import OptimizerConfig, ScheduleConfig
-from .speed_config import SpeedConfig
+from .settings.cluster import ClusterConfig
+from .settings.speed import SpeedConfig
 
 
 @dataclass

@@ -8,24 +8,24 @@ import torch
 
 from ..data.samples import Data
 from ..parallel.mesh import Mesh
-from . import console
 from .backends.base import Backend
 from .checkpoint.mirror import mirroring
 from .checkpoint.resume import resume
 from .checkpoint.store import Checkpoints
 from .config import Config
-from .device_counters import device_counters
+from .control.run_folder import check_run_folder, open_run_folder
+from .control.status import Status
+from .control.stop import Signals, Stop
+from .control.watchdog import Watchdog
 from .inputs import open_data, open_tokenizer, with_epochs_as_steps
 from .loader import Loader
-from .report import Report
-from .run_folder import check_run_folder, open_run_folder
+from .reporting import console
+from .reporting.device_counters import device_counters
+from .reporting.report import Report
+from .saved.weights import record_model
 from .setup import decide
 from .starting_weights import set_starting_weights
-from .status import Status
 from .step import TrainStep
-from .stop import Signals, Stop
-from .watchdog import Watchdog
-from .weights import record_model
 from .world import World
 
 

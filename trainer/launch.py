@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.errors import UserError
-from .arguments import add_config_arguments, read_config
 from .backends.choice import choose_backend
 from .config import Config
-from .exits import exit_now, reporting_mistakes
+from .control.exits import exit_now, reporting_mistakes
+from .settings.arguments import add_config_arguments, read_config
 from .world import World
 
 
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .compose import to_yaml
-    from .spawn import rank_environments, run_processes
+    from .control.spawn import rank_environments, run_processes
+    from .settings.compose import to_yaml
 
     world = World.from_environment()
     if arguments.multirun:
@@ -56,8 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_sweep(arguments: argparse.Namespace, world: World) -> int:
-    from .compose import compose, sweep, to_yaml
-    from .spawn import run_processes
+    from .control.spawn import run_processes
+    from .settings.compose import compose, sweep, to_yaml
 
     if world.size > 1:
         raise UserError(

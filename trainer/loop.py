@@ -3,13 +3,13 @@
 from itertools import chain
 
 from .checkpoint.config import CheckpointConfig
-from .compile_watch import CompileWatch
-from .console import log, progress_bar
+from .control.non_finite import Results
+from .control.stop import TIME_LIMIT
 from .job import Job
-from .non_finite import Results
 from .optim.schedule import lr_factor
-from .profiling import Profiler
-from .stop import TIME_LIMIT
+from .reporting.compile_watch import CompileWatch
+from .reporting.console import log, progress_bar
+from .reporting.profiling import Profiler
 
 _STOP_AT, _THE_END = "train.stop_at", "the end"
 

@@ -7,12 +7,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
 from .backends.choice import choose_backend
-from .compile_watch import Compiled, compiled_so_far
 from .config import Config
-from .console import open_console
 from .inputs import open_data, open_tokenizer
 from .loader import Loader
 from .plan.trace import skip_pipeline_vote
+from .reporting.compile_watch import Compiled, compiled_so_far
+from .reporting.console import open_console
 from .setup import decide
 from .step import TrainStep
 from .world import World

@@ -4,14 +4,14 @@ import torch
 
 from ..models.build import assemble
 from ..models.config import ModelConfig
+from ..models.formats.stored import tensors_of
 from ..models.kernels.choice import Kernels
 from ..models.lora import is_adapter
-from ..models.stored import tensors_of
 from ..models.wrapped import Wrapped
 from ..parallel.initialize import initialize
 from ..parallel.sharded import ShardedModel
 from ..parallel.shards import Shard
-from .weights import open_base
+from .saved.weights import open_base
 
 
 def set_starting_weights(

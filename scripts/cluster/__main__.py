@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from ...trainer.compose import load
-from ...trainer.exits import exit_now, reporting_mistakes
+from ...trainer.control.exits import exit_now, reporting_mistakes
+from ...trainer.settings.compose import load
 from .. import cli
 from . import node
 from .attempt import Attempt

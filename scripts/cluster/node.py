@@ -14,9 +14,9 @@ from typing import NoReturn
 import psutil
 
 from ...common.files import write_atomically
-from ...trainer.exits import ERROR_FILE, MISTAKE
-from ...trainer.status import STATUS_FILE
-from ...trainer.stop import STOP_FILE
+from ...trainer.control.exits import ERROR_FILE, MISTAKE
+from ...trainer.control.status import STATUS_FILE
+from ...trainer.control.stop import STOP_FILE
 from . import slurm
 from .attempt import Attempt
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ...common.errors import UserError
 from ...common.files import cache_root
-from ...trainer.cluster_config import ClusterConfig
-from ...trainer.compose import to_yaml
+from ...trainer.backends.instances import find_instance
 from ...trainer.config import Config
-from ...trainer.instances import find_instance
+from ...trainer.settings.cluster import ClusterConfig
+from ...trainer.settings.compose import to_yaml
 from .freeze import OWN
 
 _SCRIPT = """\

@@ -13,10 +13,10 @@ from pathlib import Path
 from ...common.errors import UserError
 from ...common.files import write_atomically
 from ...trainer.checkpoint.format import saved_checkpoints
-from ...trainer.compose import to_yaml
 from ...trainer.config import Config
-from ...trainer.exits import reported_mistake
-from ...trainer.status import read_status
+from ...trainer.control.exits import reported_mistake
+from ...trainer.control.status import read_status
+from ...trainer.settings.compose import to_yaml
 from ..doctor import SHARED_FAULT
 from . import slurm
 from .attempt import Attempt

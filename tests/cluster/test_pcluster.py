@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from myelin.trainer.instances import find_instance
+from myelin.trainer.backends.instances import find_instance
 from tests.support.aws import offline_aws
 from tests.support.ranks import ROOT, free_port
 

@@ -11,7 +11,7 @@ import pytest
 from myelin.common.errors import UserError
 from myelin.scripts.cluster import freeze
 from myelin.scripts.cluster.script import preparing_script, training_script
-from myelin.trainer.compose import compose, load
+from myelin.trainer.settings.compose import compose, load
 from tests.support.ranks import ROOT, myelin
 
 HOSTILE = [

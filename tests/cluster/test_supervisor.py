@@ -10,7 +10,7 @@ from myelin.common.errors import UserError
 from myelin.scripts.cluster import node, slurm, supervisor
 from myelin.scripts.cluster.attempt import Attempt
 from myelin.scripts.cluster.supervisor import after_check, after_training
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 
 NODES = ["node9", "node10"]
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data.chat_packing import pack
-from myelin.data.chat_template import PLAIN
+from myelin.data.chat.packing import pack
+from myelin.data.chat.template import PLAIN
 from myelin.data.config import DataConfig
 from myelin.data.corpus import is_prepared, open_corpus
 from myelin.data.samples import IGNORE, PADDING

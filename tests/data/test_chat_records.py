@@ -5,7 +5,7 @@ import json
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data.chat_records import is_chat, read_conversation
+from myelin.data.chat.records import is_chat, read_conversation
 
 
 def said(role, content, **more):

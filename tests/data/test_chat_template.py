@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data.chat_records import read_conversation
-from myelin.data.chat_template import PLAIN, ChatTemplate
+from myelin.data.chat.records import read_conversation
+from myelin.data.chat.template import PLAIN, ChatTemplate
 from myelin.data.tokenizer import load_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from myelin.models.decoder import Decoder
-from myelin.models.pretrained import to_disk
+from myelin.models.formats.pretrained import to_disk
 from myelin.models.rope import RotaryTables
 from myelin.models.shape import read_shape
 from tests.support.published import (

@@ -10,7 +10,7 @@ from myelin.common.errors import UserError
 from myelin.models.build import build_model
 from myelin.models.kernels.choice import Kernels
 from myelin.models.lora import adapted_layers, is_adapter, merge
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.ranks import run_ranks
 from tests.support.steps import SMALL, Rig, assert_close, assert_same_run, observe
 
@@ -103,7 +103,7 @@ def beside_peft(overrides, folder):
     from peft import PeftModel
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from myelin.models.lora_peft import write_peft
+    from myelin.models.formats.peft import write_peft
 
     trial = Rig().build([*overrides.split(), "data.isolate_documents=false"])
     trial.train(1, lr=1.0)

@@ -8,7 +8,7 @@ import torch
 
 from myelin.data.corpus import open_corpus
 from myelin.data.tokenizer import load_tokenizer
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.published import command, reload
 from tests.support.ranks import ROOT, myelin
 

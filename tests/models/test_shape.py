@@ -12,7 +12,7 @@ from myelin.models.config import ModelConfig
 from myelin.models.families import FAMILIES
 from myelin.models.kernels.choice import Kernels
 from myelin.models.shape import read_shape, spelled_out
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.published import NATIVE, SIZES
 
 LLAMA = SIZES | {"model_type": "llama"}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.ranks import run_ranks
 from tests.support.steps import Rig, Trial, assert_close
 

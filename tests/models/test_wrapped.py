@@ -12,7 +12,7 @@ from myelin.common.errors import UserError
 from myelin.models.build import build_model
 from myelin.models.config import ModelConfig
 from myelin.models.kernels.choice import Kernels
-from myelin.trainer.weights import open_base
+from myelin.trainer.saved.weights import open_base
 from tests.support.published import load, publish, tokens
 from tests.support.ranks import ROOT, myelin
 

@@ -6,7 +6,7 @@ from myelin.common.errors import UserError
 from myelin.parallel.layout import balance_stages
 from myelin.parallel.recompute import block_modes
 from myelin.trainer.backends.cpu import Cpu
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import decide
 from myelin.trainer.world import World
 from tests.support.steps import MOE, SMALL

@@ -8,7 +8,7 @@ from myelin.models.build import build_model
 from myelin.models.config import ModelConfig
 from myelin.models.kernels.choice import Kernels
 from myelin.parallel.layout import Layout, check_layout
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from tests.support.published import publish
 from tests.support.ranks import run_ranks
 from tests.support.steps import Rig, Trial, assert_close

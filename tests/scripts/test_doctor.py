@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from myelin.trainer.backends.neuron_tools import Reading, parse_listing
-from myelin.trainer.compose import compose
 from myelin.trainer.health import node
 from myelin.trainer.health.allocation import Rank, check_node, judge
 from myelin.trainer.health.exercise import Progress
 from myelin.trainer.health.findings import Finding, odd_nodes
+from myelin.trainer.settings.compose import compose
 from tests.support.neuron_documents import install_tools, listing, monitor_report
 from tests.support.ranks import STANDIN, launch, run_ranks
 

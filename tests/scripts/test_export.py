@@ -6,7 +6,7 @@ import torch
 
 from myelin.common.errors import UserError
 from myelin.data.tokenizer import load_tokenizer
-from myelin.trainer import export
+from myelin.trainer.saved import export
 from tests.support.published import command, load, logits_of, publish, reload, train
 from tests.support.ranks import myelin
 

@@ -22,7 +22,7 @@ def test_tiny_is_prepared_offline_and_without_torch():
     script = """
 import sys
 from myelin.scripts import prepare
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.inputs import tokens_are_ready
 config = compose([])
 assert not tokens_are_ready(config)

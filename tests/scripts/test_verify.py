@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from myelin.models import decoding
-from myelin.trainer import comparison
-from myelin.trainer.loaded import Saved
+from myelin.trainer.saved import comparison
+from myelin.trainer.saved.loaded import Saved
 from tests.support.published import command, publish
 from tests.support.ranks import myelin
 

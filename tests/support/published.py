@@ -6,7 +6,7 @@ from importlib import import_module
 
 import torch
 
-from myelin.trainer.loaded import open_saved
+from myelin.trainer.saved.loaded import open_saved
 from tests.support.ranks import myelin
 
 VOCABULARY, LENGTH = 263, 48  # three times the length that the scaled RoPEs start from

@@ -9,7 +9,7 @@ import torch
 
 from myelin.trainer.checkpoint.format import saved_checkpoints
 from myelin.trainer.checkpoint.reader import open_checkpoint
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from tests.support.ranks import launch
 from tests.support.steps import SMALL
 

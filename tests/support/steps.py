@@ -7,8 +7,8 @@ from myelin.data.samples import IGNORE, text_batch
 from myelin.data.synthetic import RandomTokens
 from myelin.parallel.mesh import Mesh
 from myelin.trainer.backends.choice import choose_backend
-from myelin.trainer.compose import compose
 from myelin.trainer.loader import Loader
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import decide
 from myelin.trainer.starting_weights import set_starting_weights
 from myelin.trainer.step import TrainStep

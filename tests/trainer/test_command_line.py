@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from tests.support.ranks import ROOT, myelin
 from tests.support.steps import SMALL
 

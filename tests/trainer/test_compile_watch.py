@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from myelin.common.errors import UserError
-from myelin.trainer.compose import compose
-from myelin.trainer.profiling import kind_of
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.profiling import kind_of
+from myelin.trainer.reporting.records import read_metrics
+from myelin.trainer.settings.compose import compose
 from tests.support.neuron_documents import install_tools, listing, monitor_report
 from tests.support.ranks import launch, myelin
 from tests.support.steps import SMALL

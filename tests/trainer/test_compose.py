@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.trainer.compose import compose, load, recipe_names, sweep, to_yaml
+from myelin.trainer.settings.compose import compose, load, recipe_names, sweep, to_yaml
 
 
 @pytest.mark.parametrize("recipe", recipe_names())

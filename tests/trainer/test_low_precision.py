@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from myelin.trainer.optim.compact import _mix, round_randomly
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from tests.support import runs
 from tests.support.ranks import myelin, run_ranks
 from tests.support.steps import Rig, assert_close, relative_error

@@ -3,8 +3,8 @@
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.trainer.compose import compose
 from myelin.trainer.plan.target import find_target
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import check_masked_attention_fits, decide
 
 

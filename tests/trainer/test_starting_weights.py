@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from myelin.common.errors import UserError
-from myelin.models import hub, stored
-from myelin.models.pretrained import to_disk
-from myelin.trainer.compose import compose
-from myelin.trainer.loaded import open_saved
+from myelin.models.formats import hub, stored
+from myelin.models.formats.pretrained import to_disk
+from myelin.trainer.saved.loaded import open_saved
+from myelin.trainer.settings.compose import compose
 from tests.support.published import load, logits_of, publish, tokens, train
 from tests.support.ranks import run_ranks
 from tests.support.steps import Rig, Trial

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...common.errors import UserError
 from ...common.files import cache_root
-from ..instances import Instance, find_instance
+from .instances import Instance, find_instance
 
 if TYPE_CHECKING:
     from .base import Backend

@@ -12,10 +12,10 @@ from torch.profiler import ProfilerActivity
 from ...common.errors import UserError
 from ...models.kernels.choice import Kernels
 from ...parallel.layout import Layout
-from ..instances import CHIPS
 from ..world import World
 from .base import GIB, Backend
 from .choice import COMPILE_ONLY, INSTALL_NEURON
+from .instances import CHIPS
 from .neuron_tools import Monitor
 from .topology import CHIPS_PER_NODE, paired_order, unlinked_group
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..backends.choice import choose_backend
-from ..exits import exit_now, reporting_mistakes
+from ..control.exits import exit_now, reporting_mistakes
 from ..world import World
 from .request import Request
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.errors import UserError
-from ..compose import compose
 from ..config import Config
+from ..settings.compose import compose
 
 HARDWARE = ("memory", "matmul", "collectives")
 

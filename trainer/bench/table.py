@@ -1,6 +1,6 @@
 """Results as a person reads them. Free of torch."""
 
-from ..console import rate
+from ..reporting.console import rate
 from .timing import Result
 
 _UNITS = {

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import UserError
-from ..compose import load, to_yaml
 from ..config import Config
-from ..console import log
-from ..run_folder import DATA_PATHS, LENGTH
-from ..status import Status
+from ..control.run_folder import DATA_PATHS, LENGTH
+from ..control.status import Status
+from ..reporting.console import log
+from ..settings.compose import load, to_yaml
 from ..world import World
 from .format import CONFIG, KEEP, MANIFEST, Manifest, saved_checkpoints
 

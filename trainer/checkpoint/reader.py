@@ -20,8 +20,8 @@ from torch import Tensor
 
 from ...common.errors import UserError
 from ...parallel.shards import Shard
-from ..compose import load as load_config
 from ..config import Config
+from ..settings.compose import load as load_config
 from .format import (
     CONFIG,
     INDEX,

@@ -9,9 +9,9 @@ from ...common.errors import UserError
 from ...parallel.shards import Shard
 from ..backends.base import Backend
 from ..config import Config
-from ..console import log
+from ..control.run_folder import DATA_PATHS, LENGTH, check_same_run
 from ..optim.schedule import lr_factor
-from ..run_folder import DATA_PATHS, LENGTH, check_same_run
+from ..reporting.console import log
 from ..world import World
 from .format import Damaged, saved_checkpoints
 from .generators import restore_generators

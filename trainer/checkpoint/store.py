@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ...parallel.shards import Shard
 from ..backends.base import COLLECTIVE_TIMEOUT, Backend
-from ..compose import to_yaml
 from ..config import Config
+from ..settings.compose import to_yaml
 from ..world import World
 from .format import (
     CONFIG,

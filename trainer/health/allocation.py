@@ -15,7 +15,7 @@ from pathlib import Path
 from ...common.errors import UserError
 from ..backends.choice import choose_backend, expected_device
 from ..config import Config
-from ..spawn import rank_environments
+from ..control.spawn import rank_environments
 from ..world import World
 from . import node
 from .exercise import Progress

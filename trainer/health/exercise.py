@@ -13,7 +13,7 @@ from typing import Any
 
 from ...common.files import write_atomically
 from ..backends.choice import choose_backend
-from ..exits import exit_now
+from ..control.exits import exit_now
 from ..world import World
 
 _WINDOWS, _CALLS = 5, 4

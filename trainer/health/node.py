@@ -15,8 +15,8 @@ import psutil
 
 from ...common.files import cache_root
 from ..backends.choice import NEFF_CACHE
+from ..backends.instances import Instance
 from ..backends.neuron_tools import Monitor, parse_listing, start_tool
-from ..instances import Instance
 from .findings import FAULT, OK, WARNING
 
 Verdicts = Iterator[tuple[str, str]]  # a status and its detail

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..backends.base import GIB
 from ..config import Config
-from ..console import count, duration
+from ..reporting.console import count, duration
 from ..setup import Setup
 from .planner import Plan
 from .rules import RULES

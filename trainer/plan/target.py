@@ -11,9 +11,9 @@ from ...models.kernels.attention import reference_attention
 from ..backends.base import GIB, Backend
 from ..backends.cpu import Cpu
 from ..backends.cuda import Cuda
+from ..backends.instances import Chip, Instance, find_instance
 from ..backends.neuron import Neuron
 from ..config import Config
-from ..instances import Chip, Instance, find_instance
 from ..world import World
 from .rules import flash_obstacle
 

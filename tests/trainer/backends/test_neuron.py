@@ -10,7 +10,7 @@ import pytest
 from myelin.common.errors import UserError
 from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.backends.neuron import Neuron
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from myelin.trainer.world import World
 from tests.support.ranks import ROOT, STANDIN, free_port, launch, myelin, run_ranks
 from tests.support.steps import SMALL

@@ -9,7 +9,7 @@ import torch
 from myelin.common.errors import UserError
 from myelin.models.kernels.attention import reference_attention
 from myelin.trainer.backends.neuron_attention import Call, disagreement
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import decide
 from tests.support.ranks import run_ranks
 from tests.support.steps import SMALL, Rig, assert_close, observe

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from myelin.trainer.non_finite import Results
-from myelin.trainer.status import read_status
+from myelin.trainer.control.non_finite import Results
+from myelin.trainer.control.status import read_status
 from tests.support.runs import assert_identical, losses, saved_steps, state, status, train
 
 

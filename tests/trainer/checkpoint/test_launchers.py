@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from tests.support.ranks import free_port
 from tests.support.runs import TWELVE_STEPS, saved_steps, status
 

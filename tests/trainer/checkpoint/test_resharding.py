@@ -14,7 +14,7 @@ from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.checkpoint import writer
 from myelin.trainer.checkpoint.reader import open_checkpoint
 from myelin.trainer.checkpoint.store import Checkpoints
-from myelin.trainer.compose import compose
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.world import World
 from tests.support.ranks import run_ranks
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.trainer.compose import compose
 from myelin.trainer.config import TrainConfig
-from myelin.trainer.run_folder import check_run_folder, open_run_folder
-from myelin.trainer.status import read_status
+from myelin.trainer.control.run_folder import check_run_folder, open_run_folder
+from myelin.trainer.control.status import read_status
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.world import World
 from tests.support.runs import TWELVE_STEPS, contents, status, train
 

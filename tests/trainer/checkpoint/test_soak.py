@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from myelin.scripts.cli import main
-from myelin.trainer.records import read_metrics
+from myelin.trainer.reporting.records import read_metrics
 from tests.support.ranks import run_ranks
 from tests.support.runs import TWELVE_STEPS, assert_identical, losses, state, status
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from myelin.trainer.compose import compose
 from myelin.trainer.memory import Footprint
 from myelin.trainer.plan import target
 from myelin.trainer.plan.planner import make_plan, open_offline
 from myelin.trainer.plan.speed import traffic
 from myelin.trainer.plan.trace import skip_pipeline_vote, trace_ranks
+from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import choose
 from myelin.trainer.world import World
 from tests.support.ranks import run_ranks

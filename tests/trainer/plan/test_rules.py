@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from myelin.trainer.compose import compose
 from myelin.trainer.plan.planner import make_plan
 from myelin.trainer.plan.rules import RULES
+from myelin.trainer.settings.compose import compose
 from tests.support.ranks import run_ranks
 from tests.trainer.plan import planted
 

@@ -1,0 +1,1 @@
+"""Models as they lie on disk and on the Hub."""
