@@ -26,8 +26,11 @@ def test_a_run_that_compiles_nothing_is_refused():
 
 
 @pytest.mark.slow
-def test_a_host_with_no_device_fills_the_neff_cache_for_four_ranks(tmp_path):
-    words = [*SMALL, "parallel.pp=2", "precision=fp32", "train.steps=2", "train.global_batch=4"]
+@pytest.mark.parametrize(
+    "layout", ["parallel.tp=2 data.isolate_documents=true data.seq_len=512", "parallel.pp=2"]
+)
+def test_a_host_with_no_device_fills_the_neff_cache_for_four_ranks(tmp_path, layout):
+    words = [*SMALL, *layout.split(), "precision=fp32", "train.steps=2", "train.global_batch=4"]
     words.append("model.config.vocab_size=64")  # uneven shards would have eager shapes of their own
     env = {"MYELIN_CACHE": tmp_path / "cache"}
     no_device = env | {"STANDIN_DEVICES": 0}
@@ -37,10 +40,12 @@ def test_a_host_with_no_device_fills_the_neff_cache_for_four_ranks(tmp_path):
     assert len(misses(filled)) == 2 and all(misses(filled))
     assert f"The cache is {tmp_path}/cache/neff" in filled.output and not Path("outputs").exists()
     cached = set((tmp_path / "cache/neff").iterdir())
-    myelin("train", *words, ranks=4, standin=True, env=env)
+    trained = myelin("train", *words, ranks=4, standin=True, env=env)
     added = [file.read_text()[:150] for file in set((tmp_path / "cache/neff").iterdir()) - cached]
-    # All but the stages' opening vote, which needs real peers.
-    assert [key for key in added if "((1,), torch.int32)" not in key] == []
+    if "pp" in layout:  # the stages' opening vote needs real peers
+        assert [key for key in added if "((1,), torch.int32)" not in key] == []
+    else:
+        assert (misses(trained), added) == ([0], [])
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`torch.compile(backend="neuron")`: traces forward and backward, then runs the graphs as is."""
 
 import os
+import re
 
 import torch._dynamo
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
@@ -14,7 +15,7 @@ graphs = []
 def _keep(graph, inputs):
     assert not any(isinstance(x, torch.SymInt) for x in inputs), "Neuron has no dynamic shapes"
     graphs.append(graph)
-    metrics.compile_once(graph.code, inputs)
+    metrics.compile_once(re.sub(r"'(\d+)'\)", _group_pattern, graph.code), inputs)
     outputs = [node and node.meta["val"] for node in graph.graph.output_node().args[0]]
 
     def run(*args):
@@ -24,6 +25,13 @@ def _keep(graph, inputs):
             return graph.forward(*args)
 
     return make_boxed_func(run)
+
+
+def _group_pattern(name):
+    """AWS's backend replaces a group's name with all the groups along its axis of the mesh."""
+    group = torch.distributed.distributed_c10d._resolve_process_group(name[1])
+    ranks = torch.distributed.get_process_group_ranks(group)
+    return f"{[rank - ranks[0] for rank in ranks]})"
 
 
 def _placeholder(like):
