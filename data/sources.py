@@ -23,7 +23,7 @@ from .records import (
 # Fingerprints depend on where parts end, so other sizes would keep old runs from resuming.
 PART_BYTES = 2**28
 _FILES_A_PART = 2**12
-_DATASETS_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
+_DATASETS_METADATA = ("dataset_info.json", "state.json")
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,13 @@ def _files(path: Path) -> list[Path]:
         matches = glob.glob(str(path), recursive=True)  # noqa: PTH207
     files = {_tokens_beside(file) for match in matches for file in _walk(Path(match))}
     if any(format_of(file) == "arrow" for file in files):
+        if splits := next((file for file in files if file.name == "dataset_dict.json"), None):
+            raise UserError(
+                f"{splits.parent} holds a data set's splits, and all of them would be read. Name "
+                f"one, such as {splits.parent / 'train'}."
+            )
+        saved = {file.parent for file in files if file.name == "state.json"}
+        files -= {file for folder in saved for file in folder.glob("cache-*.arrow")}  # of a `map`
         files = {file for file in files if file.name not in _DATASETS_METADATA}
     return sorted(files)
 

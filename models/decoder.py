@@ -32,7 +32,8 @@ class Trunk(nn.Module):
 
     def transform(self, hidden: Tensor, seq_len: int, starts: Tensor | None) -> Tensor:
         cos, sin = self.rotary(seq_len)
-        if torch.is_grad_enabled():  # or after a frozen embedding, one block would compile anew
+        if self.training and torch.is_grad_enabled():
+            # Or after a frozen embedding, the first block would need a graph of its own.
             hidden.requires_grad_()
         for block in self.layers.values():
             hidden = block(hidden, cos, sin, starts)
@@ -88,7 +89,7 @@ class Decoder(Model):
         return Stage(self, blocks, is_first, is_last)
 
     def head_cost(self) -> float:
-        head = 6.0 * self.shape.vocab_size * self.shape.width
+        head = self._flops_per_weight() * self.shape.vocab_size * self.shape.width
         return head / ((self.flops_per_token() - head) / self.shape.depth)
 
     def shared_by_end_stages(self) -> list[str]:
@@ -113,10 +114,13 @@ class Decoder(Model):
         ffn_width = experts.active * experts.width if experts else shape.ffn_width
         per_block = attention_width + matrices * ffn_width + self.expert_count
         weights = (shape.depth * per_block + shape.vocab_size) * shape.width
-        passes = 3 if self.model.norm.weight.requires_grad else 2  # LoRA skips weight gradients
         return (
-            2.0 * passes * weights + 12 * shape.depth * shape.heads * shape.head_dim * self.seq_len
+            self._flops_per_weight() * weights
+            + 12 * shape.depth * shape.heads * shape.head_dim * self.seq_len
         )
+
+    def _flops_per_weight(self) -> float:
+        return 6.0 if self.model.norm.weight.requires_grad else 4.0  # LoRA skips weight gradients
 
 
 class Stage(Model):

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from ..common.errors import UserError
 from ..models.base import Model
 from ..models.moe import Experts
 from .mesh import Mesh
@@ -49,11 +48,10 @@ def _data_mesh(mesh: Mesh, axis: str) -> DeviceMesh:
 
 def _expert_placement(model: Model, mesh: Mesh) -> Callable[[nn.Parameter], Any]:
     """A mesh per parameter. Experts as a unit of their own would put hooks in a compiled block."""
-    try:
-        from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
-        from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
-    except ImportError:
-        raise UserError("parallel.ep needs torch 2.13 or later, or parallel.traced=true.") from None
+    # New in torch 2.13.
+    from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+
     among_holders: Any = _get_mesh_info(_data_mesh(mesh, "expert_fsdp"))
     placements = {
         weight: ShardPlacementResult(Shard(0), among_holders)

@@ -40,8 +40,8 @@ def make_base(family):
     changes = no_dropout | {"max_position_embeddings": 128} if family == "gpt2" else {}
     load_tokenizer("bytes").save(Path("base"))
     publish(family, "base", **changes)
-    for name in ("chats.jsonl", "same.jsonl"):
-        Path(name).write_text("\n".join(json.dumps({"messages": chat}) for chat in CHATS))
+    for name, chats in (("chats.jsonl", CHATS), ("reversed.jsonl", CHATS[::-1])):
+        Path(name).write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     Path("own.jinja").write_text(TEMPLATE)
 
 
@@ -121,7 +121,7 @@ def test_lora_resumes_on_another_layout_and_exports(family, layout):
     run_ranks(1, make_base, family)
     # A batch of 5 and an epoch of 4: three epochs are two whole batches, and two sequences.
     train = ["train", "recipe=lora", *SETTINGS, "train.global_batch=5", "optimizer.lr=0.01"]
-    train += ["data.eval_path=same.jsonl"]
+    train += ["data.eval_path=reversed.jsonl"]
     myelin(*train, "run.dir=whole")
     myelin(*train, "run.dir=parts", "train.stop_at=1")
     myelin(*train, "run.dir=parts", layout, ranks=2)

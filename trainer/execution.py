@@ -35,6 +35,8 @@ def requested_execution(
         raise UserError("speed.flex_attention=true needs a compiled step. Add compile=true.")
     if config.parallel.traced and not compiles:
         raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
+    if layout.ep > 1 and not config.parallel.traced and torch.__version__ < "2.13":
+        raise UserError("parallel.ep needs torch 2.13 or later, or parallel.traced=true.")
     return Execution(
         dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
         weight_dtype=torch.bfloat16 if config.optimizer.compact else torch.float32,

@@ -64,7 +64,6 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
     report = Report(config, setup, backend, world)
 
     device = backend.start(world)
-    torch.manual_seed(config.seed)
     with Signals() as signals, open_run_folder(config, world) as folder, ExitStack() as parts:
         status = folder.status
         parts.enter_context(closing(report))
@@ -72,6 +71,8 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
             console.copy_console_to(config.run_dir / "logs/train.log")
         backend.prepare(setup, config.data.isolate_documents, world, device)
         mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
+        # For dropout: ranks with other samples draw other masks, and TP ranks the same ones.
+        torch.manual_seed(hash((config.seed, mesh.data_rank)) % 2**63)
         step = TrainStep(setup, config.optimizer, backend, mesh)
         update_mirror = parts.enter_context(mirroring(config, data.fingerprint, status, world))
         done = resume(config, data.fingerprint, step.state(), backend, world)

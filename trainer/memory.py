@@ -201,6 +201,8 @@ class Footprint:
         per_head += widening * shape.qk_norm
         attention = seen * per_head * (heads + kv_heads) * shape.head_dim
         attention += seen * self.width + 2 * widening * block_input
+        if self.is_bounded and self.compiler_saves_less and not execution.flex_attention:
+            attention += tokens * self.seq_len  # SDPA saves its mask
         per_unit = 3 if is_lean else 4
         if experts := shape.experts:
             rows, copies = self.expert_rows(layout, tokens)

@@ -86,4 +86,6 @@ class TrainStep:
 
 def _weighted_square(norms: Callable, gradients: list[Tensor], weights: Tensor) -> Tensor:
     """This rank's part of the squared norm. A piece that n ranks hold has a weight of 1/n."""
+    if not gradients:  # a pipeline stage that holds only a frozen head
+        return weights.sum()
     return (torch.stack(norms(gradients)).square() * weights).sum()

@@ -67,6 +67,8 @@ def open_chat(sources: list[Source], config: DataConfig, tokenizer: Tokenizer, s
         log.info(f"{tokenizer.name} has no chat template, so the run uses a plain one.")
     encoder = ChatEncoder(template, config.special_tokens)
     stores = [_open_and_report(source, encoder, config.seq_len) for source in sources]
+    if config.eval_path and stores[0].digest == stores[-1].digest:
+        raise UserError(f"data.eval_path={config.eval_path} is a copy of data.path.")
     store, trained, held = stores[0], stores[0].transcripts, stores[-1].transcripts
     if not config.eval_path:
         is_held = _choose_held_out(store, config.held_out, config.seq_len)

@@ -31,5 +31,7 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | 
         SDPBackend.EFFICIENT_ATTENTION,
         SDPBackend.MATH,
     ]
+    if query.dtype == torch.float32:  # the only fused fp32 kernel takes no grouped heads
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     with sdpa_kernel(order, set_priority=True):
         return reference_attention(query, key, value, starts)

@@ -14,3 +14,5 @@ train:
   steps: 335000
 optimizer:
   lr: 1.5e-4
+checkpoint:
+  every: 20

@@ -22,7 +22,7 @@ model:
       original_max_position_embeddings: 8192
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: HuggingFaceTB/SmolLM3-3B-Base  # Llama 3's vocabulary, ungated
+  tokenizer: ${scratch_or_pretrained:HuggingFaceTB/SmolLM3-3B-Base,null}  # Llama 3's vocabulary, ungated
   seq_len: 8192
 train:
   steps: 40000
@@ -32,4 +32,5 @@ optimizer:
 log:
   every: 1
 checkpoint:
+  every: 50  # about an hour on one node
   keep: 2

@@ -16,7 +16,7 @@ model:
     rope_theta: 1000000
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: Qwen/Qwen3-8B-Base
+  tokenizer: ${scratch_or_pretrained:Qwen/Qwen3-8B-Base,null}
   seq_len: 4096
 train:
   steps: 40000
@@ -26,4 +26,5 @@ optimizer:
 log:
   every: 1
 checkpoint:
+  every: 50  # about an hour on one node
   keep: 2

@@ -20,7 +20,7 @@ model:
     rope_theta: 1000000
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: Qwen/Qwen3-30B-A3B-Base
+  tokenizer: ${scratch_or_pretrained:Qwen/Qwen3-30B-A3B-Base,null}
   seq_len: 4096
 train:
   steps: 24000
@@ -30,4 +30,5 @@ optimizer:
 log:
   every: 1
 checkpoint:
+  every: 50  # about an hour on one node
   keep: 2

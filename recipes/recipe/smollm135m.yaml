@@ -16,7 +16,7 @@ model:
     initializer_range: 0.041666666666666664
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: HuggingFaceTB/SmolLM2-135M
+  tokenizer: ${scratch_or_pretrained:HuggingFaceTB/SmolLM2-135M,null}
 train:
   steps: 10000
   global_batch: 512

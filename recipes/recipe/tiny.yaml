@@ -11,14 +11,14 @@ model:
     rms_norm_eps: 1.0e-5
 data:
   path: ${stdlib:}/*.py
-  tokenizer: bytes
+  tokenizer: ${scratch_or_pretrained:bytes,null}
   seq_len: 128
 train:
   steps: 500
   global_batch: 16
 optimizer:
-  name: muon
-  lr: 4.0e-3
+  name: ${scratch_or_pretrained:muon,adamw}
+  lr: ${scratch_or_pretrained:4.0e-3,1.0e-4}
 schedule:
   name: wsd
   decay: 0.4

@@ -76,7 +76,9 @@ def test_two_nodes_and_then_one_give_the_losses_of_one_process(slurm):
     run = [*text, f"data.path={corpus}", "train.steps=8", "log.every=1", "eval.every=0"]
     layout = ["cluster.nodes=2", "cluster.ranks_per_node=2", "parallel.tp=2"]
 
-    job, output = slurm.submit(*run, *layout, f"run.dir={folder}", "train.stop_at=4")
+    job, output = slurm.submit(
+        *run, *layout, "cluster.prepare_nodes=2", f"run.dir={folder}", "train.stop_at=4"
+    )
     assert "to tokenize the data" in output
     assert job.end() == ("COMPLETED", 0)
     assert "FSDP 2 x TP 2" in log_of(job, folder)

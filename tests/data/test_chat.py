@@ -128,6 +128,12 @@ def test_held_out_conversations_are_not_trained_on():
     assert open_records(records[:36]).held_out is None  # too few to spare
 
 
+def test_an_eval_path_that_copies_the_training_data_is_refused():
+    records = [{"prompt": f"question {n}", "completion": "answer"} for n in range(3)]
+    with pytest.raises(UserError, match="is a copy of"):
+        open_records(records, eval_path=write(records, "copy.jsonl"))
+
+
 def test_eval_path_is_held_out_whole_even_from_inside_the_training_folder():
     records = exchanges(300)
     data = open_records(records[:280], path=".", eval_path=write(records[280:], "held.jsonl"))

@@ -80,7 +80,17 @@ def test_a_folder_that_datasets_saved_is_read():
     import datasets
 
     datasets.Dataset.from_list(ROWS).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(lambda row: {"text": "changed"})  # leaves its cache there
     assert stored("saved") == framed(TEXTS)
+
+
+def test_a_test_split_is_never_trained_on_unasked():
+    import datasets
+
+    rows = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk("saved")
+    with pytest.raises(UserError, match="Name one, such as saved/train"):
+        stored("saved")
 
 
 GOOD = b'{"text": "a"}\n'

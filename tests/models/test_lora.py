@@ -27,6 +27,7 @@ LAYOUTS = {
     4: [
         "parallel.shard=4 parallel.reshard=true train.recompute=selective",
         "parallel.tp=2 parallel.reshard=true train.micro_batch=2 train.recompute=full",
+        "parallel.pp=4 train.micro_batch=1",  # the last stage has nothing to train
     ],
 }
 
@@ -51,7 +52,11 @@ def test_layouts_match_one_process(ranks, subtests):
 
 @pytest.mark.slow
 def test_the_other_layouts_match_one_process(subtests):
-    layouts = ["parallel.pp=2 train.micro_batch=2", "parallel.cp=2", "parallel.traced=true"]
+    layouts = [
+        "parallel.pp=2 train.micro_batch=2",
+        "parallel.cp=2",
+        "parallel.traced=true compile=true",
+    ]
     check_layouts(subtests, 2, layouts)
 
 

@@ -56,9 +56,9 @@ def test_a_run_that_does_not_fit_fails_with_its_memory():
 
 
 def test_a_mesh_that_the_chips_cannot_form_fails():
-    document = planned("recipe=llama8b", "parallel.tp=4", "parallel.replicate=2", "parallel.cp=3")
+    document = planned("recipe=llama8b", "parallel.tp=4", "parallel.replicate=2")
     assert document["setup"] is None
-    assert "parallel.cp=3" in document["refusals"][0]
+    assert "which are not linked to each other" in document["refusals"][0]
 
 
 def test_graphs_are_counted_once_for_all_blocks():

@@ -58,5 +58,6 @@ def test_inductors_cache_is_filled_for_two_ranks(tmp_path):
         "train.steps=2",
     ]
     env = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(tmp_path / "inductor")}
-    assert all(misses(myelin("precompile", *words, env=env)))
+    (compiled,) = misses(myelin("precompile", *words, env=env))
+    assert compiled > 0
     assert misses(myelin("train", *words, ranks=2, env=env)) == [0]

@@ -15,6 +15,7 @@ from tests.support.steps import SMALL
 
 TRAIN = str(ROOT / "train.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
 METRICS = {"step", "loss", "grad_norm", "lr", "steps_per_s", "tokens_per_s", "mfu", "memory_gib"}
 
 

@@ -86,6 +86,19 @@ def test_a_typed_shape_is_never_dropped_for_a_recipes_pretrained_model():
         compose(["recipe=sft", "model.config=other/model"])
 
 
+def test_published_weights_inherit_neither_the_tokenizer_nor_the_rate_of_tiny():
+    Path("recipe").mkdir()
+    Path("recipe/mine.yaml").write_text("defaults: [tiny, _self_]\nmodel:\n  pretrained: a/b\n")
+    for config in (compose(["recipe=mine"], "."), compose(["model.pretrained=a/b"])):
+        assert (config.data.tokenizer, config.optimizer.lr) == ("a/b", 1e-4)
+    assert compose(["model.pretrained=null"]).data.tokenizer == "bytes"
+
+
+def test_large_recipes_save_often_but_not_on_synthetic_data():
+    assert compose(["recipe=llama70b"]).checkpoint.every == 20
+    assert compose(["recipe=llama70b", "data=synthetic"]).checkpoint.every == 0
+
+
 def test_a_sweep_is_the_product_of_its_axes():
     assert sweep(["seed=range(1,3)", "data.path=é a,b", "train.steps=4"]) == [
         [f"seed={seed}", f"data.path={path}", "train.steps=4"]

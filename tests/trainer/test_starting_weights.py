@@ -56,7 +56,7 @@ def test_each_rank_reads_only_its_shards(tmp_path):
         ("qwen2", "parallel.tp=2", 0.3),
         ("smollm2", "parallel.pp=2", 0.4),  # both end stages hold the embedding
         ("qwen3_moe", "parallel.ep=2 parallel.tp=2", 0.3),
-        ("qwen3_moe", "parallel.traced=true", 0.3),
+        ("qwen3_moe", "parallel.traced=true compile=true", 0.3),
     ]
     for name, _, _ in cases:
         publish(name, tmp_path / name)

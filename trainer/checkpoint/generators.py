@@ -19,11 +19,11 @@ def generator_state(backend: Backend, world: World) -> dict[str, Shard]:
     }
 
 
-def restore_generators(checkpoint: Checkpoint, seed: int, backend: Backend, world: World) -> None:
+def restore_generators(checkpoint: Checkpoint, backend: Backend, world: World) -> None:
     state, saved = generator_state(backend, world), checkpoint.tensors
     if not all(name in saved and saved[name].shape == row.shape for name, row in state.items()):
         # Other ranks or devices cannot go on with the same draws, but must not repeat the first.
-        torch.manual_seed(hash((seed, checkpoint.step)) % 2**63)
+        torch.manual_seed(hash((torch.initial_seed(), checkpoint.step)) % 2**63)
         return
     checkpoint.load(state)
     for name, module in _generators(backend).items():

@@ -70,6 +70,7 @@ class Mirror:
     def __init__(self, config: Config, fingerprint: str) -> None:
         assert config.checkpoint.mirror
         self.config, self.fingerprint = config, fingerprint
+        self.has_fetched = False
         self.url = config.checkpoint.mirror.rstrip("/")
         self.bucket, _, self.prefix = f"{self.url}/".removeprefix("s3://").partition("/")
         try:
@@ -96,6 +97,7 @@ class Mirror:
                 raise
             log.warning(f"{error} Going on from the run folder.")
             return {}
+        self.has_fetched = True
         wanted = list(whole)[-self.config.checkpoint.keep :]  # the newest may prove damaged
         return {step: whole[step] for step in wanted if step > newest}
 
@@ -123,6 +125,8 @@ class Mirror:
         if not local:
             return
         newest, remote = max(local), self._list()
+        if not self.has_fetched and max(_whole(remote), default=0) > newest:
+            raise UserError(f"{self.url} is ahead of this job, which could not reach it at first.")
         for step in _whole(remote):
             if step > newest:  # the run has gone back, and must not be fetched forward again
                 source = {"Bucket": self.bucket, "Key": self._key(step, MANIFEST)}

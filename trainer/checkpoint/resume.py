@@ -30,7 +30,7 @@ def resume(
     def restore(folder: Path) -> None:
         checkpoint = Checkpoint(folder)
         checkpoint.load(state)
-        restore_generators(checkpoint, config.seed, backend, world)
+        restore_generators(checkpoint, backend, world)
 
     passed_over: dict[Path, UserError] = {}
     for step, folder in reversed(world.on_main(lambda: saved_checkpoints(config.run_dir)).items()):

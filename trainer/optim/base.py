@@ -47,7 +47,8 @@ class Optimizer:
             self._update(gradients, lr, {"grad_scale": divisor, "found_inf": skip})
         elif not skip.item():
             self.updates += 1
-            torch._foreach_div_([grad for grad in gradients.values() if grad.numel()], divisor)
+            if held := [grad for grad in gradients.values() if grad.numel()]:
+                torch._foreach_div_(held, divisor)
             self._update(gradients, lr, {})
 
     def _update(self, gradients: Mapping[str, Tensor], lr: float, gate: dict[str, Tensor]) -> None:

@@ -32,10 +32,18 @@ OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), 
 OmegaConf.register_new_resolver("recipes", lambda: str(_RECIPES), replace=True)
 
 
+def _scratch_or_pretrained(from_scratch: Any, for_pretrained: Any, *, _root_: Any) -> Any:
+    """For a recipe's value that would harm published weights, whoever then names some."""
+    return for_pretrained if brings_shape(_root_.model.pretrained) else from_scratch
+
+
+OmegaConf.register_new_resolver("scratch_or_pretrained", _scratch_or_pretrained, replace=True)
+
+
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     """`config_dir` holds the user's own recipes, as `recipe/NAME.yaml`."""
     typed = dict(_split(override) for override in overrides)
-    if brings_shape(typed.get("model.pretrained")):
+    if (pretrained := typed.get("model.pretrained")) != "null" and brings_shape(pretrained):
         typed.setdefault("data.tokenizer", "null")  # or a recipe's would win
     if "train.steps" in typed:
         typed.setdefault("train.epochs", "null")  # or a recipe's epochs would win

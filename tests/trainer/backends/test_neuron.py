@@ -92,7 +92,8 @@ def test_the_group_comes_before_the_runtime():
 
 def test_variables_are_set_before_torch_is_imported_and_the_users_win():
     program = (
-        "import sys; from myelin.trainer import compose, launch;"
+        "import sys; from myelin.trainer import launch;"
+        "from myelin.trainer.settings import compose;"
         "launch.choose_backend(compose.compose([]).device);"
         "from torch_neuronx import ENVIRONMENT_AT_IMPORT as seen;"
         "print(*(seen[name] for name in sys.argv[1:]))"

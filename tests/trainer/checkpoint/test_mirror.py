@@ -153,6 +153,13 @@ def test_a_missing_bucket_is_refused_before_training(bucket):
     assert "loss" not in output
 
 
+def test_a_job_that_could_not_fetch_leaves_newer_checkpoints_alone(bucket, plain):
+    upload(plain, [4, 8, 12], bucket)
+    shutil.copytree(plain / "checkpoints/step-4", "behind/checkpoints/step-4")
+    assert not mirror_of(Path("behind"), bucket, 3).try_update()
+    assert whole_steps(bucket) == [4, 8, 12]
+
+
 def test_an_outage_loses_nothing(bucket, mirror, plain, closed_port):
     outage = offline_aws(closed_port)
     assert "cannot be used" in train("run", mirror, env=outage, code=2)  # rather than start afresh

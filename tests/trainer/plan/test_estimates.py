@@ -31,6 +31,7 @@ def measured_peak(overrides, rank, ranks):
     The group is fake: gloo frees some tensors on threads that the profiler does not see.
     """
     rig = Rig()
+    torch.set_float32_matmul_precision("highest")  # oneDNN takes scratch space, which is no tensor
     rig.world = World(rank, ranks, rank, ranks)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     skip_pipeline_vote()
