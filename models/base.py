@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -87,5 +87,6 @@ def parameters_on_meta() -> Iterator[None]:
             return parameter
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    hook: Any = to_meta  # torch's annotation leaves out that a hook may return a replacement
+    with nn.modules.module.register_module_parameter_registration_hook(hook):
         yield

@@ -47,10 +47,9 @@ class Pipeline:
         for name in self.shared:
             if name in gradients and gradients[name].numel():
                 own, theirs = gradients[name], torch.empty_like(gradients[name])
-                both_ways = [(dist.isend, own), (dist.irecv, theirs)]
-                for work in dist.batch_isend_irecv(
-                    [dist.P2POp(*op, peer, group) for op in both_ways]
-                ):
+                send = dist.P2POp(dist.isend, own, peer, group)
+                receive = dist.P2POp(dist.irecv, theirs, peer, group)
+                for work in dist.batch_isend_irecv([send, receive]):
                     work.wait()
                 own.add_(theirs)
 

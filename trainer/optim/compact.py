@@ -5,7 +5,7 @@ keeps them on average. The random bits are a hash of the step, so a resumed run 
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ _ELEMENTS_AT_ONCE = 2**24  # bounds eager mode's fp32 temporaries
 class CompactAdamW(AdamW):
     def __init__(self, config: OptimizerConfig, model: ShardedModel, gates_on_device: bool) -> None:
         super().__init__(config, model, gates_on_device)
-        self._kernel = _update_in_place
+        self._kernel: Callable[..., None] = _update_in_place
         if compile := model.execution.compile:
             # One graph for each length of tensor.
             self._kernel = torch._dynamo.config.patch(recompile_limit=64)(compile(_update_in_place))
