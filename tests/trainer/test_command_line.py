@@ -99,6 +99,11 @@ def test_each_point_of_a_sweep_gets_its_own_folder():
     assert first[0]["loss"] != second[0]["loss"]
 
 
+def test_text_that_the_locale_lacks_is_escaped(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "caf\\xe9" in run(sys.executable, TRAIN, "run.dir=café", "--cfg", "job").stdout
+
+
 def test_settings_and_help_need_no_torch():
     for words in (["--help"], ["train", "recipe=llama8b", "--cfg", "job"]):
         finished = run(sys.executable, "-X", "importtime", "-m", "myelin.scripts", *words)

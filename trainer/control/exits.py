@@ -1,5 +1,6 @@
 """How a process ends: a user's mistake is shown once, last, and without a traceback."""
 
+import io
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ _PREFIX = "myelin: error: "
 
 @contextmanager
 def reporting_mistakes() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a sample may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:
