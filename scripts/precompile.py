@@ -12,6 +12,7 @@ from ..trainer.backends.choice import (
     compile_without_running,
     expected_device,
 )
+from ..trainer.control.spawn import threads_per_rank
 from ..trainer.settings.arguments import add_config_arguments, read_config
 from ..trainer.world import World
 
@@ -47,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     order = backend.rank_order(setup.layout) or range(size)
     ranks = [order[place] for place in distinct_ranks(setup.layout)]
     print(f"Compiling for {setup.layout}, as {len(ranks)} of its {size} ranks.", flush=True)
+    if on_node > 1:  # inductor's CPU kernels are built for a number of threads
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(on_node)))
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
         for rank in ranks:

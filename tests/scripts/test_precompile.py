@@ -60,4 +60,4 @@ def test_inductors_cache_is_filled_for_two_ranks(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(tmp_path / "inductor")}
     (compiled,) = misses(myelin("precompile", *words, env=env))
     assert compiled > 0
-    assert misses(myelin("train", *words, ranks=2, env=env)) == [0]
+    assert misses(myelin("train", *words, env=env)) == [0]

@@ -20,11 +20,15 @@ from .stop import Signals
 _GRACE_SECONDS = 5  # for the ranks that outlive a failed one to record what they saw
 
 
+def threads_per_rank(ranks: int) -> int:
+    return max(1, (os.cpu_count() or 1) // ranks)
+
+
 def rank_environments(node: World, count: int) -> list[dict[str, str]]:
     """Turns this lone rank into `count`. Under torchrun they meet at its address, on any node."""
     shared = {"WORLD_SIZE": node.size * count, "LOCAL_WORLD_SIZE": count}
     if "OMP_NUM_THREADS" not in os.environ:
-        shared["OMP_NUM_THREADS"] = max(1, (os.cpu_count() or 1) // count)
+        shared["OMP_NUM_THREADS"] = threads_per_rank(count)
     if node.size == 1:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
