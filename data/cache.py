@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
 from ..common.errors import UserError
-from ..common.files import write_atomically
+from ..common.files import cache_root, write_atomically
 
 FORMAT = 1
 
 
 def cache_folder(name: str) -> Path:
-    root = Path(os.environ.get("MYELIN_CACHE") or "~/.cache/myelin").expanduser().absolute()
+    root = cache_root()
     try:
         (root / name).mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -30,9 +30,7 @@ class Experts(nn.Module):
         if self.has_native_kernel and grouped.native_matmul_applies(gate):
             matmul, block = grouped.native_matmul, grouped.NATIVE_BLOCK
         else:
-            # Half an average expert's rows: larger blocks pad more, smaller ones copy more weights.
-            half_share = max(chosen.numel() // self.count // 2, 1)
-            matmul, block = grouped.blockwise_matmul, min(2 ** (half_share.bit_length() - 1), 512)
+            matmul, block = grouped.blockwise_matmul, grouped.block_size(chosen.numel(), self.count)
         slots, is_held, tokens, ends = _dispatch(chosen - self.first, len(gate), block)
 
         rows = pad(x, (0, 0, 0, 1)).index_select(

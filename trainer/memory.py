@@ -10,6 +10,7 @@ from torch import nn
 
 from ..models.base import Model
 from ..models.decoder import Decoder
+from ..models.kernels.grouped import block_size
 from ..models.moe import Experts
 from ..parallel.layout import Layout, balance_stages
 from ..parallel.recompute import block_modes
@@ -119,8 +120,7 @@ class Footprint:
         rows = seen * min(experts.active, held)
         if self.kernels.has_grouped_matmul:
             return rows, 0
-        half_share = max(int(seen * experts.active / experts.count / 2), 1)
-        block = min(2 ** (half_share.bit_length() - 1), 512)
+        block = block_size(int(seen * experts.active), experts.count)
         return rows + held * block, rows / block + held
 
     def _on_rank(

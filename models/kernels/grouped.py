@@ -10,6 +10,12 @@ from torch import Tensor
 NATIVE_BLOCK = 8  # torch's kernel wants every stride to be a multiple of 16 bytes
 
 
+def block_size(choices: int, experts: int) -> int:
+    """Half an average expert's rows: larger blocks pad more, smaller ones copy more weights."""
+    half_share = max(choices // experts // 2, 1)
+    return min(2 ** (half_share.bit_length() - 1), 512)
+
+
 def blockwise_matmul(rows: Tensor, weight: Tensor, ends: Tensor, block: int) -> Tensor:
     """A batched matmul with one expert's weight for each block of rows. Runs on any device."""
     firsts = torch.arange(0, len(rows), block, dtype=ends.dtype, device=rows.device)
