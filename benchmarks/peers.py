@@ -24,9 +24,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
+from myelin.common.units import GIB
 from myelin.data.samples import Data, Samples
 from myelin.models.build import build_model
-from myelin.trainer.backends.base import GIB, Backend
+from myelin.trainer.backends.base import Backend
 from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.backends.cpu import tune_process
 from myelin.trainer.bench.measure import versions

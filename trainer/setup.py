@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ..common.errors import UserError
+from ..common.units import GIB
 from ..data.tokenizer import Tokenizer
 from ..models.base import Model
 from ..models.build import build_model
 from ..parallel.layout import Layout, check_layout, resolve_layout
 from ..parallel.sharded import Execution
-from .backends.base import GIB, Backend
+from .backends.base import Backend
 from .config import Config, TrainConfig
 from .execution import requested_execution
 from .memory import Footprint, Memory

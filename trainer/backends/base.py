@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from ..setup import Setup
     from .neuron_tools import Monitor
 
-GIB = 2**30
 # A rank may compile for this long while the others wait in a collective.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 

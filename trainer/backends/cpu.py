@@ -11,10 +11,11 @@ import psutil
 import torch
 from torch import Tensor
 
+from ...common.units import GIB
 from ...models.kernels.banded import banded_attention
 from ...models.kernels.choice import Kernels
 from ..world import World
-from .base import GIB, Backend
+from .base import Backend
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 

@@ -10,10 +10,11 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from ...common.errors import UserError
+from ...common.units import GIB
 from ...models.kernels.choice import Kernels
 from ...parallel.layout import Layout
 from ..world import World
-from .base import GIB, Backend
+from .base import Backend
 from .choice import COMPILE_ONLY, INSTALL_NEURON
 from .instances import CHIPS
 from .neuron_tools import Monitor

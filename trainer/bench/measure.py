@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ..backends.base import GIB, Backend
+from ...common.units import GIB
+from ..backends.base import Backend
 from ..job import Job, open_job
 from ..loop import train
 from ..world import World

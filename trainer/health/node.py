@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from ...common.files import cache_root
+from ...common.units import GIB
 from ..backends.choice import NEFF_CACHE
 from ..backends.instances import Instance
 from ..backends.neuron_tools import Monitor, parse_listing, start_tool
@@ -22,7 +23,6 @@ from .findings import FAULT, OK, WARNING
 Verdicts = Iterator[tuple[str, str]]  # a status and its detail
 
 SYSFS = Path("/sys")
-_GIB = 2**30
 _TOOL_SECONDS = 60
 _SHARED_FILESYSTEMS = ("lustre", "nfs", "nfs4", "gpfs", "beegfs", "wekafs", "ceph")
 
@@ -48,7 +48,7 @@ def neuron_chips(instance: Instance | None) -> Verdicts:
         yield FAULT, f"neuron-ls failed: {text.strip()}"
         return
     chips = parse_listing(text)
-    cores, memory = sum(len(c.cores) for c in chips), sum(c.memory_bytes for c in chips) / _GIB
+    cores, memory = sum(len(c.cores) for c in chips), sum(c.memory_bytes for c in chips) / GIB
     yield OK, f"{len(chips)} chips, {cores} logical cores, {memory:.0f} GiB"
     if instance and (absent := set(range(instance.chips)) - {chip.index for chip in chips}):
         yield FAULT, f"A {instance.name} has {instance.chips} chips. Missing: {sorted(absent)}."
@@ -103,7 +103,7 @@ def limits(ranks: int, pins_memory: bool) -> Verdicts:
     locked, files = (
         resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE)
     )
-    yield OK, f"{files:,} open files; {psutil.virtual_memory().total / _GIB:.0f} GiB of memory"
+    yield OK, f"{files:,} open files; {psutil.virtual_memory().total / GIB:.0f} GiB of memory"
     if pins_memory and locked != resource.RLIM_INFINITY:
         yield (
             WARNING,
@@ -129,7 +129,7 @@ def disk(folder: Path, nodes: int) -> Verdicts:
     except OSError as error:
         yield FAULT, f"{folder} cannot be written: {error.strerror}"
         return
-    free, kind = shutil.disk_usage(existing).free / _GIB, _filesystem(existing)
+    free, kind = shutil.disk_usage(existing).free / GIB, _filesystem(existing)
     yield OK if free >= 10 else WARNING, f"{folder}: {free:,.0f} GiB free, on {kind}"
     if nodes > 1 and kind not in _SHARED_FILESYSTEMS:
         yield WARNING, f"Every node must see the same {folder}, and {kind} is usually local."

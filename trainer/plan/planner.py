@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...common.errors import UserError
+from ...common.units import GIB
 from ...models.base import Model
-from ..backends.base import GIB
 from ..config import Config
 from ..inputs import open_tokenizer
 from ..memory import Footprint

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..backends.base import GIB
+from ...common.units import GIB
 from ..config import Config
 from ..reporting.console import count, duration
 from ..setup import Setup

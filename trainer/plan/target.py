@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ...common.errors import UserError
+from ...common.units import GIB
 from ...models.kernels.attention import reference_attention
-from ..backends.base import GIB, Backend
+from ..backends.base import Backend
 from ..backends.cpu import Cpu
 from ..backends.cuda import Cuda
 from ..backends.instances import Chip, Instance, find_instance

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import psutil
 
+from ...common.units import GIB
 from ...data.samples import Data
-from ..backends.base import GIB, Backend
+from ..backends.base import Backend
 from ..config import Config
 from ..control.status import Status
 from ..setup import Setup
