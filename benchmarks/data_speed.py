@@ -22,11 +22,11 @@ from pathlib import Path
 from myelin.data.cache import write_note
 from myelin.data.config import DataConfig
 from myelin.data.corpus import open_corpus
-from myelin.data.documents import Encoder
 from myelin.data.samples import Data
 from myelin.data.shards import Shard
 from myelin.data.sources import PART_BYTES, find_source
-from myelin.data.store import Store
+from myelin.data.text.encoder import Encoder
+from myelin.data.text.store import TextStore
 from myelin.data.tokenizer import Tokenizer, load_tokenizer
 
 DOCUMENT = 4000  # characters, about a web page
@@ -110,7 +110,7 @@ def open_store(_: str) -> None:
     parts, config = 10**12 // tokens_a_part + 1, DataConfig(path=str(path), seq_len=8192)
     path.write_text('{"text": "a"}\n')
     os.truncate(path, parts * PART_BYTES)
-    store = Store(find_source(config.paths, "data.path"), Encoder(tokenizer, config))
+    store = TextStore(find_source(config.paths, "data.path"), Encoder(tokenizer, config))
     shards = [Shard(f"{n}.bin", "<u2", tokens=tokens_a_part, digest=str(n)) for n in range(parts)]
     for shard in shards:
         with (store.folder / shard.file).open("wb") as file:

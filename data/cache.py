@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock, Timeout
 
 from ..common.errors import UserError
 from ..common.files import cache_root, write_atomically
@@ -14,28 +16,36 @@ FORMAT = 1
 
 
 def cache_folder(name: str) -> Path:
-    root = cache_root()
+    with writing():
+        (folder := cache_root() / name).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def writing() -> Iterator[None]:
     try:
-        (root / name).mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
-        raise unwritable(error) from error
-    return root / name
-
-
-def unwritable(error: OSError) -> UserError:
-    return UserError(
-        f"The token cache cannot be written: {error}. Make room, or point MYELIN_CACHE at another "
-        "folder. The work done so far is kept."
-    )
+        raise UserError(
+            f"The token cache cannot be written: {error}. Make room, or point MYELIN_CACHE at "
+            "another folder. The work done so far is kept."
+        ) from error
 
 
 def key_of(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def locked(path: Path) -> BaseFileLock:
-    """Waits for as long as it takes. The system frees the lock if its holder dies."""
-    return FileLock(f"{path}.lock", poll_interval=0.25)
+@contextmanager
+def claim(path: Path, wait: bool = False) -> Iterator[bool]:
+    """Yields whether `path` is this process's to write. The system frees it if the holder dies."""
+    lock = FileLock(f"{path}.lock", poll_interval=0.25)
+    with suppress(Timeout):
+        lock.acquire(blocking=wait)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def read_note(path: Path) -> dict[str, Any] | None:

@@ -7,6 +7,8 @@ from typing import Any
 from ..common.errors import UserError
 from ..common.settings import setting
 
+MOST_HELD_OUT = 0.05
+
 
 @dataclass
 class DataConfig:

@@ -1,5 +1,6 @@
 """A data set on the Hugging Face Hub, streamed through `datasets` at one fixed commit."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import UserError
-from .cache import cache_folder, key_of, locked, read_note, write_note
-from .records import Record
+from .cache import cache_folder, claim, key_of, read_note, write_note
+from .records import Place, Record
 
 # The stream begins with the heads of several files, so that what is held out of its beginning
 # stands for the whole corpus, however little of it a run reads.
@@ -54,25 +55,25 @@ class HubSource:
 
     @cached_property
     def parts(self) -> list["HubPart"]:
-        """Files come in a fixed shuffled order, as publishers sort theirs by date or topic."""
+        return [HubPart(self, (file,)) for file in range(self._pin["files"])]
+
+    @cached_property
+    def stream(self) -> list["HubPart"]:
+        """The same rows in a fixed shuffled order of files, which come sorted by date or topic."""
         files = sorted(range(self._pin["files"]), key=key_of)
         heads = tuple(files[:HEAD_FILES])
         quota = HEAD_CHARACTERS // len(heads)
-        rests = [HubPart(self, (file,), quota * (file in heads), False) for file in files]
-        return [HubPart(self, heads, quota, True), *rests]
-
-    def records(self) -> Iterator[Record]:
-        for file in range(self._pin["files"]):
-            yield from self.records_of(file)
+        rests = [HubPart(self, (file,), quota * (file in heads)) for file in files]
+        return [HubPart(self, heads, quota, is_head=True), *rests]
 
     def records_of(self, file: int) -> Iterator[Record]:
         name = f"{self.name}, file {file + 1}"
         with self._explained():
             for number, row in enumerate(self._dataset.shard(self._pin["files"], file), 1):
-                yield Record(row, name, number, "row")
+                yield Record(row, Place(name, number, "row"))
 
     def first(self) -> Record | None:
-        return Record(self._pin["first"], f"{self.name}, file 1", 1, "row")
+        return Record(self._pin["first"], Place(f"{self.name}, file 1", 1, "row"))
 
     @property
     def _pin_file(self) -> Path:
@@ -83,7 +84,7 @@ class HubSource:
     def _pin(self) -> dict[str, Any]:
         """One process asks the Hub. Every other, and every later run, reads its answer."""
         if not self.is_pinned:
-            with locked(self._pin_file), self._explained():
+            with claim(self._pin_file, wait=True), self._explained():
                 if not self.is_pinned:
                     write_note(self._pin_file, self._look_up())
         return read_note(self._pin_file) or {}
@@ -93,7 +94,7 @@ class HubSource:
 
         commit = dataset_info(self.repository, revision=self.revision, timeout=20).sha
         dataset = self._load(commit)
-        first = {name: _as_json(value) for name, value in next(iter(dataset), {}).items()}
+        first = json.loads(json.dumps(next(iter(dataset), {}), default=lambda _: None))
         return {"commit": commit, "files": dataset.num_shards, "first": first}
 
     @cached_property
@@ -127,8 +128,10 @@ class HubPart:
 
     source: HubSource
     files: tuple[int, ...]
-    quota: int
-    is_head: bool
+    quota: int = 0
+    is_head: bool = False
+
+    size, done = 1, 0  # for showing progress: each counts the same
 
     @property
     def stamp(self) -> str:
@@ -149,11 +152,3 @@ class HubPart:
 
     def check_unchanged(self) -> None:
         """A commit cannot change."""
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_json(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_as_json(item) for item in value]
-    return value if isinstance(value, str | int | float) else None

@@ -38,18 +38,29 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that a
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
-class Record(NamedTuple):
-    fields: dict[str, Any]
+class Place(NamedTuple):
     file: Path | str
-    number: int
+    number: int = 1
     unit: str = "line"
     offset: int = 0  # the byte from which `number` counts
+
+    def after(self, text: str) -> "Place":
+        return self._replace(number=self.number + text.count("\n"))
+
+    def __str__(self) -> str:
+        number = self.number
+        if self.offset:
+            with Path(self.file).open("rb") as stream:
+                for done in range(0, self.offset, _READ):
+                    number += stream.read(min(_READ, self.offset - done)).count(b"\n")
+        return f"{self.file}, {self.unit} {number}"
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    place: Place
     is_plain: bool = False  # bare text, which has no columns to choose from
     continues: bool = False  # a long text file comes in several records
-
-    @property
-    def where(self) -> str:
-        return _where(self.file, self.number, self.unit, self.offset)
 
 
 def format_of(file: Path) -> str:
@@ -62,21 +73,19 @@ def is_compressed(file: Path) -> bool:
 
 
 def has_known_suffix(file: Path) -> bool:
-    return format_of(file) != "text" or is_compressed(file) or file.suffix.lower() == ".txt"
+    return file.suffix.lower() in {*_FORMATS, *_UNPACKERS, ".txt"}
 
 
 def read_records(file: Path, raw: IO[bytes], start: int, stop: int) -> Iterator[Record]:
     """Of plain JSON Lines, only the rows that begin between the bytes `start` and `stop`."""
     kind, unpack = format_of(file), _UNPACKERS.get(file.suffix.lower())
-    with reading(file):
-        stream = unpack(raw) if unpack else raw
-        if kind == "lines":
-            yield from _json_lines(file, stream, start, math.inf if unpack else stop)
-        elif kind in ("parquet", "arrow"):
-            yield from _table(file, stream, kind)
-        else:
-            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
-            yield from {"json": _json_values, "csv": _csv}.get(kind, _text)(file, text)
+    stream = unpack(raw) if unpack else raw
+    if kind == "lines":
+        return _json_lines(file, stream, start, math.inf if unpack else stop)
+    if kind in ("parquet", "arrow"):
+        return _table(file, stream, kind)
+    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    return {"json": _json_values, "csv": _csv}.get(kind, _text)(file, text)
 
 
 @contextmanager
@@ -104,14 +113,10 @@ _UNPACKERS: dict[str, Any] = {
 
 
 def _text(file: Path, text: IO[str]) -> Iterator[Record]:
-    line, block = 1, text.read(_READ)
-    while True:
-        following = text.read(_READ)
-        fields = {"text": _checked(block, file, line)}
-        yield Record(fields, file, line, is_plain=True, continues=bool(following))
-        if not following:
-            return
-        line, block = line + block.count("\n"), following
+    place, blocks = Place(file), iter(lambda: text.read(_READ), "")
+    for block, following in itertools.pairwise(itertools.chain([text.read(_READ)], blocks, [""])):
+        yield Record({"text": _checked(block, place)}, place, True, continues=bool(following))
+        place = place.after(block)
 
 
 def _json_lines(file: Path, stream: IO[bytes], start: int, stop: float) -> Iterator[Record]:
@@ -121,60 +126,54 @@ def _json_lines(file: Path, stream: IO[bytes], start: int, stop: float) -> Itera
     position, number = start, 0
     while position < stop and (line := stream.readline(ROW_LIMIT + 1)):
         position, number = position + len(line), number + 1
-        if len(line) > ROW_LIMIT:
-            raise _too_long(_where(file, number, offset=start))
+        place = Place(file, number, offset=start)
+        _check_length(len(line), place)
         text = line.decode("utf-8", "surrogateescape").removeprefix("\ufeff")
-        if _checked(text, file, number, start).strip():
+        if _checked(text, place).strip():
             try:
                 value = json.loads(text)
             except json.JSONDecodeError as error:
-                raise _not_json(_where(file, number, offset=start), error) from error
-            yield _record(value, file, number, start)
+                raise _not_json(error, place) from error
+            yield _record(value, place)
 
 
 def _json_values(file: Path, text: IO[str]) -> Iterator[Record]:
     """An array of rows, or rows one after another, without holding the whole file."""
     decode = json.JSONDecoder().raw_decode
-    held, at, line, in_array, is_first = "", 0, 1, False, True
+    held, at, place, in_array, is_first = "", 0, Place(file), False, True
 
     def read_more() -> bool:
         nonlocal held, at
         held, at = held[at:], 0
-        if len(held) > ROW_LIMIT:
-            return False
-        more = _checked(text.read(max(_READ, len(held))), file, line + held.count("\n"))
-        held += more
+        _check_length(len(held), place)
+        held += (more := _checked(text.read(max(_READ, len(held))), place.after(held)))
         return bool(more)
 
     while at < len(held) or read_more():
-        gap = _BETWEEN_VALUES.match(held, at)
-        assert gap
-        if gap.end() > at:
-            line, at = line + gap[0].count("\n"), gap.end()
+        if (gap := _BETWEEN_VALUES.match(held, at)) and gap[0]:
+            place, at = place.after(gap[0]), gap.end()
         elif held[at] == ("]" if in_array else "[") and (in_array or is_first):
             in_array, is_first, at = not in_array, False, at + 1
         else:
             try:
                 value, end = decode(held, at)
             except json.JSONDecodeError as error:
-                where = _where(file, line + held.count("\n", at, error.pos))
+                mistake = _not_json(error, place.after(held[at : error.pos]))
                 is_cut = error.msg.startswith("Unterminated") or error.pos > len(held) - 16
                 if is_cut and read_more():
                     continue
-                is_long = len(held) - at > ROW_LIMIT
-                raise _too_long(where) if is_long else _not_json(where, error) from error
-            yield _record(value, file, line)
-            line, at, is_first = line + held.count("\n", at, end), end, False
+                raise mistake from error
+            yield _record(value, place)
+            place, at, is_first = place.after(held[at:end]), end, False
     if in_array:
-        raise UserError(f"{_where(file, line)}: the array never ends. Is the file cut short?")
+        raise UserError(f"{place}: the array never ends. Is the file cut short?")
 
 
 def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), 1):
-            if len(line) > ROW_LIMIT:
-                raise _too_long(_where(file, number))
-            yield _checked(line, file, number)
+            _check_length(len(line), Place(file, number))
+            yield _checked(line, Place(file, number))
 
     peeked, all_lines = itertools.tee(lines())
     header = next(filter(str.strip, peeked), "")
@@ -182,7 +181,7 @@ def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
     # Spreadsheets save with the separator of their locale. Only the header is free of prose.
     separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
     csv.field_size_limit(ROW_LIMIT)
-    rows, names, line = csv.reader(all_lines, delimiter=separator, strict=True), [], 1
+    rows, names, place = csv.reader(all_lines, delimiter=separator, strict=True), [], Place(file)
     try:
         for row in rows:
             if not any(map(str.strip, row)):
@@ -190,14 +189,14 @@ def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
             elif not names:
                 names = [name.strip() for name in row]
             elif len(row) == len(names):
-                yield Record(dict(zip(names, row, strict=True)), file, line)
+                yield Record(dict(zip(names, row, strict=True)), place)
             else:
                 raise csv.Error(f"the row has {len(row)} fields and the header {len(names)}")
-            line = rows.line_num + 1
+            place = Place(file, rows.line_num + 1)
     except csv.Error as error:
         raise UserError(
-            f"{_where(file, line)}: {error}. The first row must name the columns, and text that "
-            f"holds {separator!r} or a quote must be quoted."
+            f"{place}: {error}. The first row must name the columns, and text that holds "
+            f"{separator!r} or a quote must be quoted."
         ) from error
 
 
@@ -212,43 +211,36 @@ def _table(file: Path, stream: IO[bytes], kind: str) -> Iterator[Record]:
         stream.seek(0)
         reader: Any = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-    rows = (row for batch in batches for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield Record(row, file, number, "row")
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield Record(row, Place(file, number, "row"))
 
 
-def _record(value: Any, file: Path, line: int, offset: int = 0) -> Record:
-    if isinstance(value, dict | str):
-        fields = value if isinstance(value, dict) else {"text": value}
-        return Record(fields, file, line, offset=offset, is_plain=isinstance(value, str))
-    raise UserError(
-        f'{_where(file, line, offset=offset)}: a row must be an object, such as {{"text": "..."}}. '
-        "If the file is one JSON array, name it .json."
-    )
+def _record(value: Any, place: Place) -> Record:
+    if isinstance(value, str):
+        return Record({"text": value}, place, is_plain=True)
+    if not isinstance(value, dict):
+        raise UserError(
+            f'{place}: a row must be an object, such as {{"text": "..."}}. '
+            "If the file is one JSON array, name it .json."
+        )
+    return Record(value, place)
 
 
-def _checked(text: str, file: Path, line: int, offset: int = 0) -> str:
+def _checked(text: str, start: Place) -> str:
     if (not text.isascii() or "\0" in text) and (bad := _NOT_TEXT.search(text)):
-        where = _where(file, line + text.count("\n", 0, bad.start()), offset=offset)
         cause = " (it holds a NUL byte)" if bad[0] == "\0" else ""
         raise UserError(
-            f"{where}: this is not UTF-8 text{cause}. Save the file as UTF-8 or, if it is no part "
-            "of the corpus, leave it out with a glob such as 'folder/**/*.txt'."
+            f"{start.after(text[: bad.start()])}: this is not UTF-8 text{cause}. Save the file as "
+            "UTF-8 or, if it is no part of the corpus, leave it out with a glob such as "
+            "'folder/**/*.txt'."
         )
     return text
 
 
-def _not_json(where: str, error: json.JSONDecodeError) -> UserError:
-    return UserError(f"{where}: this is not valid JSON ({error.msg}). Repair or remove the row.")
+def _check_length(length: int, place: Place) -> None:
+    if length > ROW_LIMIT:
+        raise UserError(f"{place}: the row is over the limit of {ROW_LIMIT >> 20} MiB. Split it.")
 
 
-def _too_long(where: str) -> UserError:
-    return UserError(f"{where}: the row is over the limit of {ROW_LIMIT >> 20} MiB. Split it.")
-
-
-def _where(file: Path | str, number: int, unit: str = "line", offset: int = 0) -> str:
-    if offset:
-        with Path(file).open("rb") as stream:
-            for done in range(0, offset, _READ):
-                number += stream.read(min(_READ, offset - done)).count(b"\n")
-    return f"{file}, {unit} {number}"
+def _not_json(error: json.JSONDecodeError, place: Place) -> UserError:
+    return UserError(f"{place}: this is not valid JSON ({error.msg}). Repair or remove the row.")

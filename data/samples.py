@@ -50,6 +50,12 @@ class Limited:
         return self.samples.read([index if index < self.size else PADDING for index in indices])
 
 
+def blank_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `inputs`, `targets` and `starts` of padding."""
+    inputs = np.zeros((rows, seq_len), np.int32)
+    return inputs, np.full_like(inputs, IGNORE), np.zeros(inputs.shape, np.int32)
+
+
 def text_batch(inputs: np.ndarray, targets: np.ndarray, starts: np.ndarray | None = None) -> Batch:
     arrays = {"inputs": inputs, "targets": targets} | ({} if starts is None else {"starts": starts})
     return Batch(arrays, int(np.count_nonzero(targets != IGNORE)))

@@ -1,13 +1,15 @@
-"""Files of token ids, and the one long stream that they make."""
+"""Files of tokens, and the one long stream that they make."""
 
 import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -40,15 +42,24 @@ class Shard:
     def sealed(self, folder: Path) -> "Shard":
         from xxhash import xxh3_128
 
+        stream, step = TokenStream(folder, [self]), 2**21
         digest, largest = xxh3_128(self.dtype.encode()), 0
-        for block in self._blocks(folder):
+        for start in range(0, self.tokens, step):
+            block = stream.read(start, min(step, self.tokens - start))
             digest.update(block.data)
             largest = max(largest, int(block.view(f"<u{block.itemsize}").max()))
         return replace(self, digest=digest.hexdigest(), largest_id=largest)
 
-    def _blocks(self, folder: Path) -> Iterator[np.ndarray]:
-        stream, step = TokenStream(folder, [self]), 2**21
-        return (stream.read(at, min(step, self.tokens - at)) for at in range(0, self.tokens, step))
+
+@contextmanager
+def extending(path: Path, start: int = 0) -> Iterator[BinaryIO]:
+    """Keeps what is there: a writer can only repeat bytes, even where locks do not span hosts."""
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(start)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class TokenStream:

@@ -2,14 +2,15 @@
 
 import glob
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ..common.errors import UserError
 from .cache import key_of
-from .hub import HubSource
+from .hub import HubPart, HubSource
 from .records import (
     ROW_LIMIT,
     Record,
@@ -26,8 +27,7 @@ _FILES_A_PART = 2**12
 _DATASETS_METADATA = ("dataset_info.json", "state.json")
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """A file, or the bytes of one from `start` to `stop`."""
 
     file: Path
@@ -35,21 +35,11 @@ class Extent:
     stop: int
     version: tuple[int, ...]
 
-    def blocks(self) -> Iterator[bytes]:
-        """Every byte that its rows depend on."""
-        is_lines = format_of(self.file) == "lines"
-        with reading(self.file), self.file.open("rb") as stream:
-            stream.seek(max(0, self.start - is_lines))
-            while block := stream.read(min(2**22, self.stop - stream.tell())):
-                yield block
-            if is_lines:
-                yield stream.readline(ROW_LIMIT)
-
 
 @dataclass
 class FilePart:
     extents: list[Extent]
-    bytes_read: int = 0  # by `records`, for showing progress
+    done: int = 0  # bytes that `records` has read, for showing progress
 
     @property
     def size(self) -> int:
@@ -69,22 +59,24 @@ class FilePart:
         from xxhash import xxh3_128
 
         digest = xxh3_128()
-        for extent in self.extents:
-            digest.update(f"{format_of(extent.file)} {extent.stop - extent.start}".encode())
-            for block in extent.blocks():
-                digest.update(block)
+        for file, start, stop, _ in self.extents:
+            digest.update(f"{format_of(file)} {stop - start}".encode())
+            is_lines = format_of(file) == "lines"  # its rows depend on bytes past both ends
+            with reading(file), file.open("rb") as stream:
+                stream.seek(max(0, start - is_lines))
+                while block := stream.read(min(2**22, stop - stream.tell())):
+                    digest.update(block)
+                digest.update(stream.readline(ROW_LIMIT) if is_lines else b"")
         return digest.hexdigest()
 
     def records(self) -> Iterator[Record]:
         before = 0
-        for extent in self.extents:
-            with reading(extent.file):
-                raw = extent.file.open("rb")
-            with raw:
-                for record in read_records(extent.file, raw, extent.start, extent.stop):
-                    self.bytes_read = before + raw.tell() - extent.start
+        for file, start, stop, _ in self.extents:
+            with reading(file), file.open("rb") as raw:
+                for record in read_records(file, raw, start, stop):
+                    self.done = before + raw.tell() - start
                     yield record
-            before += extent.stop - extent.start
+            before += stop - start
 
     def check_unchanged(self) -> None:
         for extent in self.extents:
@@ -128,20 +120,13 @@ class FileSource:
         """What it has in common with a source that overlaps it."""
         return {file.resolve() for file in self.files}
 
-    def records(self) -> Iterator[Record]:
-        for part in self.parts:
-            yield from part.records()
-
     def first(self) -> Record | None:
         with_rows = (part for part in self.parts if not part.holds_tokens)
         return next((record for part in with_rows for record in part.records()), None)
 
-    def without(self, others: Collection[Path]) -> "FileSource":
-        excluded = {file.resolve() for file in others}
-        return FileSource(self.name, [f for f in self.files if f.resolve() not in excluded])
-
 
 Source = FileSource | HubSource
+Part = FilePart | HubPart
 
 
 def find_source(paths: Sequence[str], key: str) -> Source:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .samples import IGNORE, PADDING, Batch, text_batch
+from .samples import PADDING, Batch, blank_rows, text_batch
 
 
 class RandomTokens:
@@ -13,9 +13,7 @@ class RandomTokens:
         self.isolate_documents = isolate_documents
 
     def read(self, indices: Sequence[int]) -> Batch:
-        inputs = np.zeros((len(indices), self.seq_len), np.int32)
-        targets = np.full_like(inputs, IGNORE)
-        starts = np.zeros_like(inputs)
+        inputs, targets, starts = blank_rows(len(indices), self.seq_len)
         for row, index in enumerate(indices):
             if index != PADDING:
                 random = np.random.default_rng([self.seed, index])

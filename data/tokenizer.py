@@ -13,15 +13,9 @@ from .cache import key_of
 if TYPE_CHECKING:
     import tokenizers
 
-_FILES = [
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "config.json",
-    "vocab.*",
-    "merges.txt",
-]
+_SETTINGS = ["config.json", "special_tokens_map.json", "tokenizer_config.json"]  # the later win
+_FILES = [*_SETTINGS, "tokenizer*", "added_tokens.json", "chat_template.*", "vocab.*", "merges.txt"]
+_FILES += ["generation_config.json"]  # names the tokens that end a reply
 # For a tokenizer.json that comes with nothing to say which tokens frame a document.
 _USUAL_NAMES = {
     "bos": ["<|begin_of_text|>", "<|bos|>", "<bos>", "<s>", "[BOS]"],
@@ -57,11 +51,6 @@ class Tokenizer:
     def prefix(self) -> list[int]:
         """What comes before a document. A token that is both BOS and EOS is not doubled."""
         return [] if self.bos in (None, self.eos) else [self.bos]
-
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        """By role, as chat templates name them: `bos_token`, `eos_token` and so on."""
-        return self.to_transformers().special_tokens_map
 
     @property
     def chat_template(self) -> str | None:
@@ -133,10 +122,22 @@ def load_tokenizer(name: str) -> Tokenizer:
         return load_tokenizer(_named_by_run(path))
     file = path / "tokenizer.json" if path.is_dir() else path
     if file.suffix.lower() == ".json" and file.exists():
-        return _from_file(name, file)
-    loaded = _through_transformers(name, file.parent)  # converts the older formats
-    backend = _plain(loaded.backend_tokenizer)
-    return _checked(name, backend, loaded.bos_token_id, loaded.eos_token_id, file.parent)
+        backend, bos, eos = _from_file(name, file)
+        is_whole = file.name == "tokenizer.json" and file.with_name(_SETTINGS[-1]).exists()
+    else:
+        loaded, is_whole = _through_transformers(name, file.parent), True  # an older format
+        backend, bos, eos = loaded.backend_tokenizer, loaded.bos_token_id, loaded.eos_token_id
+    if eos is None:
+        raise UserError(
+            f"data.tokenizer={name} has no token that ends a document. "
+            'Name one as "eos_token" in a tokenizer_config.json beside it.'
+        )
+    # A tokenizer saved after use remembers to cut, pad or vary its input.
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return Tokenizer(name, backend, bos, eos, file.parent if is_whole else None)
 
 
 def _download(name: str) -> Path:
@@ -162,14 +163,13 @@ def _named_by_run(folder: Path) -> str:
     return name
 
 
-def _from_file(name: str, file: Path) -> Tokenizer:
+def _from_file(name: str, file: Path) -> tuple[Any, int | None, int | None]:
     """Importing transformers would cost every rank, and `myelin submit`, several seconds."""
     from tokenizers import Tokenizer as Backend
 
-    beside = ["config.json", "special_tokens_map.json", "tokenizer_config.json"]
-    found = [file.with_name(other) for other in beside if file.with_name(other).exists()]
+    found = filter(Path.exists, map(file.with_name, _SETTINGS))
     try:
-        backend = _plain(Backend.from_str(file.read_text("utf-8-sig")))
+        backend = Backend.from_str(file.read_text("utf-8-sig"))
         settings = {k: v for other in found for k, v in json.loads(other.read_bytes()).items()}
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"data.tokenizer={name} is not a valid tokenizer: {error}") from error
@@ -181,37 +181,10 @@ def _from_file(name: str, file: Path) -> Tokenizer:
         number = settings.get(f"{role}_token_id")
         if isinstance(number, int) and number >= 0 and backend.id_to_token(number):
             return number
-        return next(
-            (i for i in map(backend.token_to_id, _USUAL_NAMES[role]) if i is not None), None
-        )
+        usual = map(backend.token_to_id, _USUAL_NAMES[role])
+        return next((number for number in usual if number is not None), None)
 
-    is_complete = file.name == "tokenizer.json" and file.with_name(beside[-1]) in found
-    folder = file.parent if is_complete else None
-    return _checked(name, backend, special("bos"), special("eos"), folder)
-
-
-def _plain(backend: Any) -> "tokenizers.Tokenizer":
-    """A tokenizer saved after use remembers to cut or pad its input."""
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
-    return backend
-
-
-def _checked(
-    name: str,
-    backend: "tokenizers.Tokenizer",
-    bos: int | None,
-    eos: int | None,
-    folder: Path | None,
-) -> Tokenizer:
-    if eos is None:
-        raise UserError(
-            f"data.tokenizer={name} has no token that ends a document. "
-            'Name one as "eos_token" in a tokenizer_config.json beside it.'
-        )
-    return Tokenizer(name, backend, bos, eos, folder)
+    return backend, special("bos"), special("eos")
 
 
 def _through_transformers(name: str, folder: Path) -> Any:

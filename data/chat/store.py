@@ -1,99 +1,71 @@
-"""Tokenizes conversations once, into the cache."""
+"""Conversations in the cache: their tokens, and an index of where each transcript lies."""
 
 import hashlib
-import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...common.errors import UserError
-from ..cache import cache_folder, key_of, locked, read_note, unwritable, write_note
+from ..cache import cache_folder, key_of
+from ..shards import Shard, TokenStream, extending
 from ..sources import Source
-from .tokens import TOKEN, ChatEncoder
-
-log = logging.getLogger("myelin")
+from ..store import Progress, Store
+from .encoder import TOKEN, ChatEncoder
 
 _TRANSCRIPT = np.dtype([("start", "<i8"), ("length", "<i4"), ("conversation", "<i8")])
 _RECORDS_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class ChatStore:
-    tokens: np.ndarray  # of TOKEN
+class ChatStore(Store):
     transcripts: np.ndarray  # of _TRANSCRIPT. Each fits a sequence and ends on a target.
-    digest: str
     counts: Counter[str]
 
+    def __init__(self, source: Source, encoder: ChatEncoder, seq_len: int) -> None:
+        self.encoder, self.seq_len = encoder, seq_len
+        stem = cache_folder("chat") / key_of(source.stamp, encoder.key, seq_len)
+        self._tokens, self._index = stem.with_suffix(".tokens"), stem.with_suffix(".index")
+        turn = stem.with_suffix(".progress")
+        super().__init__(source, source.parts, stem.with_suffix(".json"), turn)
 
-def open_store(source: Source, encoder: ChatEncoder, seq_len: int) -> ChatStore:
-    stem = _stem(source, encoder, seq_len)
-    with locked(stem):
-        note = read_note(stem.with_suffix(".json"))
-        if note is None:
-            log.info(f"Tokenizing the conversations of {source.name}")
-            try:
-                note = _write(source, encoder, seq_len, stem)
-                write_note(stem.with_suffix(".json"), note)  # last: it marks the store as whole
-            except OSError as error:
-                raise unwritable(error) from error
-    counts = Counter(note["counts"])
-    if not counts["targets"]:
-        raise UserError(
-            f"{source.name} has nothing to learn: every reply begins after data.seq_len="
-            f"{seq_len} tokens. Raise it."
-            if counts["truncated"]
-            else f"{source.name} has nothing to learn: no conversation has an assistant's reply."
-        )
-    tokens = np.memmap(stem.with_suffix(".tokens"), TOKEN, "r", shape=counts["tokens"])
-    transcripts = np.fromfile(stem.with_suffix(".index"), _TRANSCRIPT)
-    return ChatStore(tokens, transcripts, note["digest"], counts)
+    def _open(self, manifest: dict[str, Any]) -> bool:
+        self.counts, self.digest = Counter(manifest["counts"]), manifest["digest"]
+        shard = Shard(self._tokens.name, TOKEN.str, 0, self.counts["tokens"], digest=self.digest)
+        self.tokens = TokenStream(self.folder, [shard])
+        if not (shard.is_intact(self.folder) and self._index.exists()):
+            return False
+        self.transcripts = np.fromfile(self._index, _TRANSCRIPT)
+        return self.transcripts["length"].sum() == self.tokens.size
 
+    def _work(self, progress: Progress) -> dict[str, Any]:
+        counts, digest = Counter[str](), hashlib.sha256()
+        with extending(self._tokens) as tokens_file, extending(self._index) as index_file:
+            for conversation in self._encoded(progress):
+                # The last token is only a target, so a sequence takes one more than its length.
+                cut = [tokens[: self.seq_len + 1] for tokens in conversation]
+                kept = [tokens for tokens in map(_to_last_target, cut) if len(tokens)]
+                counts["truncated"] += sum(map(len, cut)) < sum(map(len, conversation))
+                counts["split"] += len(kept) > 1
+                counts["skipped"] += not kept
+                for tokens in kept:
+                    entry = (counts["tokens"], len(tokens), counts["conversations"])
+                    index_file.write(np.array(entry, _TRANSCRIPT).tobytes())
+                    tokens_file.write(tokens.tobytes())
+                    digest.update(tokens.tobytes())
+                    counts["tokens"] += len(tokens)
+                    counts["targets"] += int(tokens["is_target"].sum())
+                counts["conversations"] += bool(kept)
+            index_file.truncate()  # its length is not in the manifest
+        return {"digest": digest.hexdigest(), "counts": counts}
 
-def is_stored(source: Source, encoder: ChatEncoder, seq_len: int) -> bool:
-    return _stem(source, encoder, seq_len).with_suffix(".json").exists()
-
-
-def _stem(source: Source, encoder: ChatEncoder, seq_len: int) -> Path:
-    return cache_folder("chat") / key_of(source.stamp, encoder.fingerprint, seq_len)
-
-
-def _write(source: Source, encoder: ChatEncoder, seq_len: int, stem: Path) -> dict[str, Any]:
-    counts, digest = Counter[str](), hashlib.sha256()
-    with (
-        stem.with_suffix(".tokens").open("wb") as tokens_file,
-        stem.with_suffix(".index").open("wb") as index_file,
-    ):
-        for conversation in _encoded(source, encoder):
-            # The last token is only ever a target, so a sequence takes one more than its length.
-            cut = [tokens[: seq_len + 1] for tokens in conversation]
-            kept = [tokens for tokens in map(_to_last_target, cut) if len(tokens)]
-            counts["truncated"] += any(len(tokens) > seq_len + 1 for tokens in conversation)
-            counts["split"] += len(kept) > 1
-            counts["skipped"] += not kept
-            for tokens in kept:
-                entry = (counts["tokens"], len(tokens), counts["conversations"])
-                index_file.write(np.array(entry, _TRANSCRIPT).tobytes())
-                tokens_file.write(tokens.tobytes())
-                digest.update(tokens.tobytes())
-                counts["tokens"] += len(tokens)
-                counts["targets"] += int(tokens["is_target"].sum())
-            counts["conversations"] += bool(kept)
-        for file in (tokens_file, index_file):
-            file.flush()
-            os.fsync(file.fileno())
-    return {"digest": digest.hexdigest(), "counts": counts}
-
-
-def _encoded(source: Source, encoder: ChatEncoder) -> Iterator[list[np.ndarray]]:
-    records = source.records()
-    while group := list(islice(records, _RECORDS_AT_ONCE)):
-        yield from encoder.encode(group)
+    def _encoded(self, progress: Progress) -> Iterator[list[np.ndarray]]:
+        for number, part in enumerate(self.parts):
+            records = part.records()
+            while group := self.encoder.encode(list(islice(records, _RECORDS_AT_ONCE))):
+                yield from group
+                progress.advance(number, sum(len(tokens) for each in group for tokens in each))
+            part.check_unchanged()
 
 
 def _to_last_target(tokens: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self.source, self.tokenizer = source, tokenizer
-        self._special_tokens = tokenizer.special_tokens
+        self._special_tokens = tokenizer.to_transformers().special_tokens_map
         self.fingerprint = key_of(source, self._special_tokens, tokenizer.fingerprint)
         try:
             self._template = _compile_jinja_template(source)

@@ -1,6 +1,7 @@
 """From files of conversations to batches."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data.chat.packing import pack
+from myelin.data import store
+from myelin.data.chat.corpus import pack
+from myelin.data.chat.encoder import ChatEncoder
 from myelin.data.chat.template import PLAIN
 from myelin.data.config import DataConfig
 from myelin.data.corpus import is_prepared, open_corpus
@@ -176,6 +179,43 @@ def test_truncated_and_skipped_conversations_are_counted(caplog):
 def test_mistakes_are_named(records, settings, message):
     with pytest.raises(UserError, match=message):
         open_records(records, **settings)
+
+
+def test_conversations_are_not_taken_for_text_because_a_readme_comes_first():
+    Path("README.md").write_text("About this data set")
+    alpaca = [{"instruction": "a", "output": "b", "text": "both, in a prompt"}]
+    with pytest.raises(UserError, match=r"chats\.jsonl, line 1: this is a conversation, but"):
+        open_records(alpaca, path=".")
+    assert open_records(alpaca, path=".", column="text").chat_template is None
+
+
+@pytest.mark.parametrize("suffix", ["tokens", "index"])
+@pytest.mark.parametrize("lose", [Path.unlink, lambda file: os.truncate(file, 30)])
+def test_lost_files_are_made_again(suffix, lose, cache):
+    records = exchanges(9)
+    config = DataConfig(path=write(records), tokenizer="bytes", seq_len=200, isolate_documents=True)
+    open_corpus(config, BYTES, 0, None)
+    lose(*cache.glob(f"chat/*.{suffix}"))
+    assert not is_prepared(config, None)
+    data = open_corpus(config, BYTES, 0, None)
+    assert Counter(conversations(data.train, range(data.epoch_size))) == expected(records)
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(monkeypatch):
+    encode = ChatEncoder.encode
+    monkeypatch.setattr(
+        ChatEncoder, "encode", lambda *given: os.utime("chats.jsonl", (1, 1)) or encode(*given)
+    )
+    with pytest.raises(UserError, match="changed while it was being read"):
+        open_records(exchanges(3))
+
+
+def test_preparation_shows_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(store, "_SECONDS_BETWEEN_LINES", 0)
+    with caplog.at_level("INFO", "myelin"):
+        open_records(exchanges(600))
+    assert "Preparing the tokens of chats.jsonl" in caplog.text
+    assert "85% done" in caplog.text  # 512 of 600
 
 
 def test_the_fingerprint_follows_the_samples():

@@ -9,9 +9,10 @@ import pytest
 from pyarrow import parquet
 
 from myelin.common.errors import UserError
-from myelin.data import hub, writer
+from myelin.data import hub
 from myelin.data.config import DataConfig
 from myelin.data.corpus import is_prepared
+from myelin.data.text import writer
 from tests.support.corpora import BOS, documents, framed, opened, targets, write_lines
 from tests.support.hub import serve_hub, stay_on_this_machine
 from tests.support.ranks import run_ranks

@@ -102,7 +102,9 @@ BROKEN = [
     ("a.jsonl", GOOD + b"[1]\n", "line 2: a row must be an object"),
     ("a.jsonl", b'\n{"q": "a", "r": "b"}\n', r"line 2: .*\['q', 'r'\].*data.column"),
     ("a.jsonl", GOOD + b'{"code": "404"}\n', "line 2: there is no column 'text'"),
-    ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}\n', "line 2: there is no obvious text"),
+    ("a.jsonl", b'{"title": "a b"}\n{"title": "b", "text": "c"}\n', "line 2: there is no obvious"),
+    ("a.csv", b"id\n1\n2\n", r"line 2: there is no obvious text column.*\['id'\]"),
+    ("a.jsonl", b'{"url": "https://a.b/c"}\n', "line 1: there is no obvious text column"),
     ("a.csv", b"No header here\nNor here\n", "line 2: there is no obvious text column"),
     ("a.jsonl", GOOD + b'{"text": "%s"}' % (b"a" * 200), "line 2: the row is over the limit"),
     ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], "could not be read"),
@@ -141,10 +143,11 @@ def test_a_file_split_into_parts_keeps_every_row_and_its_line_numbers(part_bytes
 
 
 def test_the_column_can_be_named_and_empty_documents_are_counted():
-    write_lines("corpus/a.jsonl", ["a", "", None, " \n", "b"], column="story")
-    write_lines("corpus/b.jsonl", ["c"], column="poem")
+    write_lines("corpus/a.jsonl", ["a a", "", None, " \n", "b"], column="story")
+    write_lines("corpus/b.jsonl", ["c c"], column="poem")
     Path("corpus/c.txt").write_text("d")
-    assert stored("corpus") == stored("corpus", column="story,poem") == framed("abcd")
+    expected = framed(["a a", "b", "c c", "d"])
+    assert stored("corpus") == stored("corpus", column="story,poem") == expected
     assert "3 empty documents left out" in opened("corpus", column="story,poem").description
     with pytest.raises(UserError, match=r"b.jsonl, line 1: there is no column 'story'.*'poem'"):
         opened("corpus", column="story")

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.data import sources, writer
+from myelin.data import sources
 from myelin.data.config import DataConfig
 from myelin.data.corpus import is_prepared
-from myelin.data.documents import Encoder
+from myelin.data.text import writer
+from myelin.data.text.encoder import Encoder
 from tests.support.corpora import documents, framed, opened, stored, targets, write_lines
 from tests.support.ranks import launch, run_ranks
 

@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from myelin.common.errors import UserError
-from myelin.data import documents as passages
 from myelin.data import records
+from myelin.data.text import encoder as passages
 from myelin.data.tokenizer import load_tokenizer
 from tests.support.corpora import (
     BOS,

@@ -8,10 +8,10 @@ import numpy as np
 
 from myelin.data.config import DataConfig
 from myelin.data.corpus import open_corpus
-from myelin.data.documents import Encoder
 from myelin.data.samples import IGNORE
 from myelin.data.sources import find_source
-from myelin.data.store import Store
+from myelin.data.text.encoder import Encoder
+from myelin.data.text.store import TextStore
 from myelin.data.tokenizer import load_tokenizer
 
 BOS, EOS = 256, 257
@@ -43,7 +43,7 @@ def framed(texts):
 def stored(path, tokenizer="bytes", **settings):
     """Every token of a source, in order."""
     encoder = Encoder(load_tokenizer(str(tokenizer)), DataConfig(**settings))
-    tokens = Store(find_source([str(path)], "data.path"), encoder).prepare().tokens
+    tokens = TextStore(find_source([str(path)], "data.path"), encoder).prepare().tokens
     return tokens.read(0, tokens.size).tolist() if tokens.size else []
 
 

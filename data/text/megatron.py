@@ -4,10 +4,10 @@ import struct
 
 import numpy as np
 
-from ..common.errors import UserError
-from .records import reading
-from .shards import Shard
-from .sources import Extent
+from ...common.errors import UserError
+from ..records import reading
+from ..shards import Shard
+from ..sources import Extent
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of id, sequences, documents
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

@@ -26,7 +26,7 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, special_tokens: bool) -> None:
         self.template = template
-        self.fingerprint = key_of(template.fingerprint, special_tokens)
+        self.key = key_of(template.fingerprint, special_tokens)
         added = template.tokenizer.backend.get_added_tokens_decoder().values()
         names = [token.content for token in added if token.special and not special_tokens]
         self._names = re.compile("|".join(map(re.escape, names))) if names else None
@@ -48,7 +48,7 @@ class ChatEncoder:
             for transcript in transcripts:
                 transcript.text.encode()  # JSON can spell half of a character
         except (UserError, UnicodeEncodeError) as error:
-            raise UserError(f"{record.where}: {error}") from error
+            raise UserError(f"{record.place}: {error}") from error
         return transcripts
 
     def _as_text(self, value: Any) -> Any:

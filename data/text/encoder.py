@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..common.errors import UserError
-from .cache import key_of
-from .config import DataConfig
-from .records import Record
-from .tokenizer import Tokenizer
+from ...common.errors import UserError
+from ..cache import key_of
+from ..chat.records import is_chat
+from ..config import DataConfig
+from ..records import Record
+from ..tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import tokenizers
@@ -55,8 +56,8 @@ class Encoder:
         held = lead = ""
         file, columns, is_only_column = None, [], False
         for record in records:
-            if record.file != file:  # chosen once a file, so that an odd row is refused
-                file, columns = record.file, self.columns_of(record)
+            if record.place.file != file:  # chosen once a file, so that an odd row is refused
+                file, columns = record.place.file, self.columns_of(record)
                 is_only_column = not self.columns and columns[0].lower() not in _TEXT_COLUMNS
             if is_only_column and len(record.fields) > 1:
                 columns = []
@@ -79,11 +80,16 @@ class Encoder:
 
     def columns_of(self, first: Record) -> list[str]:
         """Where the text is in the file that begins with `first`."""
+        if not self.columns and is_chat(first.fields):
+            raise UserError(
+                f"{first.place}: this is a conversation, but the run's first file is text. Leave "
+                "out one kind, with a glob such as 'folder/*.jsonl', or name a data.column."
+            )
         by_name = {name.lower(): name for name in first.fields}
         usual = [by_name[name] for name in _TEXT_COLUMNS if name in by_name]
-        # A lone heading that is no plain word is more likely a first row of text.
-        lone = [name for name in first.fields if len(by_name) == 1 and name.isidentifier()]
-        columns = self.columns or usual[:1] or lone
+        # Ids and labels have no spaces, and a heading that has is more likely a first row of text.
+        prose = [n for n, v in first.fields.items() if n.isidentifier() and " " in str(v).strip()]
+        columns = self.columns or usual[:1] or (prose if len(first.fields) == 1 else [])
         _text_of(first, columns)
         return columns
 
@@ -130,7 +136,7 @@ class Encoder:
     def _warn_of_special_token(self, record: Record) -> None:
         self._should_warn = False
         log.warning(
-            f"{record.where}: {self._eos_name} inside a document is kept as plain text. "
+            f"{record.place}: {self._eos_name} inside a document is kept as plain text. "
             "If it stands for the token, set data.special_tokens=true."
         )
 
@@ -141,17 +147,17 @@ def _text_of(record: Record, columns: list[str]) -> str:
     if column is None:
         problem = f"no column '{columns[0]}'" if columns else "no obvious text column"
         raise UserError(
-            f"{record.where}: there is {problem}. Its columns are {list(fields)!r:.300}. "
+            f"{record.place}: there is {problem}. Its columns are {list(fields)!r:.300}. "
             "Name the one to train on with data.column."
         )
     text = "" if fields[column] is None else fields[column]
     if not isinstance(text, str):
         raise UserError(
-            f"{record.where}: '{column}' holds {text!r:.60}, which is not text. "
+            f"{record.place}: '{column}' holds {text!r:.60}, which is not text. "
             "Repair the row, or name another column with data.column."
         )
     if not text.isascii() and _HALF_A_PAIR.search(text):
-        raise UserError(f"{record.where}: the text has half a surrogate pair. Repair the row.")
+        raise UserError(f"{record.place}: the text has half a surrogate pair. Repair the row.")
     return text
 
 

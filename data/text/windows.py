@@ -7,11 +7,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from .samples import IGNORE, PADDING, Batch, text_batch
-from .shards import TokenStream
-from .tokenizer import Tokenizer
+from ..config import MOST_HELD_OUT
+from ..samples import IGNORE, PADDING, Batch, blank_rows, text_batch
+from ..shards import TokenStream
+from ..tokenizer import Tokenizer
 
-_MOST_HELD_OUT = 0.05
 _MOST_SPANS = 64
 _SEQUENCES_A_SPAN = 4
 
@@ -19,19 +19,18 @@ _SEQUENCES_A_SPAN = 4
 class Windows:
     """Each token of `spans` but the first of each is the target of exactly one window."""
 
-    def __init__(self, tokens: TokenStream, spans: Sequence[range], seq_len: int) -> None:
-        self.tokens, self.seq_len = tokens, seq_len
-        self.spans = [span for span in spans if len(span) > 1]
-        self._firsts = [0, *accumulate(len(span[1::seq_len]) for span in self.spans)]
+    def __init__(self, spans: Sequence[tuple[TokenStream, range]], seq_len: int) -> None:
+        self.spans, self.seq_len = [(tokens, s) for tokens, s in spans if len(s) > 1], seq_len
+        self._firsts = [0, *accumulate(len(span[1::seq_len]) for _, span in self.spans)]
         self.size = self._firsts[-1]
-        self.token_count = sum(map(len, self.spans))
+        self.token_count = sum(len(span) for _, span in self.spans)
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def read(self, index: int) -> np.ndarray:
         """`seq_len + 1` tokens, or fewer at the end of a span."""
         number = bisect_right(self._firsts, index) - 1
-        span = self.spans[number]
+        tokens, span = self.spans[number]
         start = span.start + (index - self._firsts[number]) * self.seq_len
-        return self.tokens.read(start, min(self.seq_len + 1, span.stop - start))
+        return tokens.read(start, min(self.seq_len + 1, span.stop - start))
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class Packed:
     isolating: Tokenizer | None
 
     def read(self, indices: Sequence[int]) -> Batch:
-        inputs = np.zeros((len(indices), self.seq_len), np.int32)
-        targets = np.full_like(inputs, IGNORE)
+        inputs, targets, _ = blank_rows(len(indices), self.seq_len)
         for row, index in enumerate(indices):
             if index != PADDING:
                 tokens = self.window(index)
@@ -67,7 +65,7 @@ def held_out_spans(
     tokens: TokenStream, region: int, sequences: int, seq_len: int, eos: int
 ) -> list[range]:
     """Spans spread evenly over the first `region` tokens: whole documents, unless they are long."""
-    total = min(sequences * seq_len, int(region * _MOST_HELD_OUT))
+    total = min(sequences * seq_len, int(region * MOST_HELD_OUT))
     if total < 2:
         return []
     count = max(1, min(_MOST_SPANS, total // (_SEQUENCES_A_SPAN * seq_len)))
@@ -83,9 +81,3 @@ def held_out_spans(
         stop = within[-1] if len(within) else ends[0] if len(ends) else start + length
         spans.append(range(start, int(stop)))
     return spans
-
-
-def spans_around(spans: Sequence[range], size: int) -> list[range]:
-    """What is left of `size` tokens."""
-    starts, stops = [0, *(span.stop for span in spans)], [*(span.start for span in spans), size]
-    return [range(start, stop) for start, stop in zip(starts, stops, strict=True)]

@@ -1,0 +1,1 @@
+"""From documents to one stream of tokens, cut into samples."""
