@@ -35,18 +35,17 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"--efficiency {efficiency:g} must be over 0 and at most 1, as in 0.35.")
     config = read_config(arguments)
 
+    from ..trainer.backends.target import find_target
     from ..trainer.plan import planner, search, show, speed
-    from ..trainer.plan.target import find_target
 
     efficiency = efficiency or speed.EFFICIENCY
     if arguments.search:
         target = find_target(config)
-        typed = {override.partition("=")[0] for override in arguments.overrides}
-        options = search.search(config, target, typed, efficiency)
-        document = show.search_document(config, target, options, price)
-        text = show.search_as_text(document)
+        typed = {override.lstrip("+").partition("=")[0] for override in arguments.overrides}
+        found = config, target, search.search(config, target, typed, efficiency, price)
+        document, text = show.search_document(*found), show.search_as_text(*found)
     else:
-        plan = planner.make_plan(config, efficiency)
-        document, text = show.plan_document(plan, price), show.as_text(plan, price)
+        plan = planner.make_plan(config, efficiency, price)
+        document, text = show.plan_document(plan), show.as_text(plan)
     print(json.dumps(document, indent=2) if arguments.json else text)
     return 0 if document["passes"] else 1

@@ -3,7 +3,7 @@
 `myelin plan` traces the step instead, and the tests hold this estimate to those traces.
 """
 
-from collections.abc import Iterable, Sequence
+import operator
 from dataclasses import dataclass
 
 from torch import nn
@@ -37,9 +37,9 @@ class Memory:
 class Weights:
     """A count of parameters."""
 
-    total: float = 0
-    trainable: float = 0
-    in_experts: float = 0
+    total: float
+    trainable: float
+    in_experts: float
 
     @staticmethod
     def of(module: nn.Module) -> "Weights":
@@ -50,38 +50,36 @@ class Weights:
             sum(p.numel() for part in experts for p in part.parameters()),
         )
 
-    @staticmethod
-    def sum(parts: Iterable["Weights"]) -> "Weights":
-        columns = zip(*((p.total, p.trainable, p.in_experts) for p in parts), strict=True)
-        return Weights(*map(sum, columns))
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(*map(operator.add, vars(self).values(), vars(other).values()))
 
-    def scaled(self, factor: float) -> "Weights":
+    def __mul__(self, factor: float) -> "Weights":
         return Weights(self.total * factor, self.trainable * factor, self.in_experts * factor)
 
     def gathered(self, layout: Layout) -> "Weights":
         """What a rank computes with, once FSDP has gathered it."""
         elsewhere = self.in_experts * (1 - 1 / layout.ep)
-        return self.scaled(1 - elsewhere / max(self.total, 1))
+        return self * (1 - elsewhere / max(self.total, 1))
 
 
 class Footprint:
     """Counts a model once, to estimate any number of ways to run it."""
 
     def __init__(self, model: Model, config: Config, backend: Backend) -> None:
-        self.model, self.kernels, self.seq_len = model, backend.kernels, config.data.seq_len
+        self.model, self.config, self.backend = model, config, backend
+        self.kernels, self.seq_len = backend.kernels, config.data.seq_len
         self.shape = model.shape if isinstance(model, Decoder) else None
         self.moments = OPTIMIZERS[config.optimizer.name].moments
         self.block_moments = 1 if config.optimizer.name == "muon" else self.moments
         # Inductor recomputes cheap values in the backward pass. AWS's compiler saves them all.
-        self.compiler_saves_less = backend.compile_backend != "neuron"
+        self.compiler_saves_less = backend.compile_backend == "inductor"
         window = self.shape and self.shape.window
         self.is_bounded = config.data.isolate_documents or bool(window and window < self.seq_len)
 
         blocks = model.blocks()
         self.depth, self.flops_per_token = len(blocks), model.flops_per_token()
-        in_blocks, whole = Weights.sum(map(Weights.of, blocks)), Weights.of(model)
-        self.block = in_blocks.scaled(1 / max(self.depth, 1))
-        self.outside = Weights.sum([whole, in_blocks.scaled(-1)])
+        self.block = Weights.of(nn.ModuleList(blocks)) * (1 / max(self.depth, 1))
+        self.outside = Weights.of(model) + self.block * -self.depth
         matrices = [p.shape for p in blocks[0].parameters() if p.dim() > 1] if blocks else []
         self.width = self.shape.width if self.shape else min(map(max, matrices), default=0)
         self._features = sum(size[-1] + size[-2] for size in matrices)
@@ -92,12 +90,6 @@ class Footprint:
         estimates = (self._on_rank(rank, layout, execution, tokens, count) for rank in ranks)
         return max(estimates, key=lambda memory: memory.total)
 
-    def stage_depths(self, layout: Layout) -> Sequence[int]:
-        if layout.pp == 1:
-            return [self.depth]
-        stages = layout.pp * layout.stages_per_rank
-        return [len(own) for own in balance_stages(self.depth, stages, self.model.head_cost())]
-
     def modes(self, execution: Execution) -> dict[str, float]:
         """The share of the blocks under each mode of recomputation."""
         modes = block_modes(self.depth, execution.recompute, execution.recompute_share)
@@ -105,12 +97,14 @@ class Footprint:
 
     def parts(self, rank: int, layout: Layout) -> tuple[int, Weights, Weights]:
         """A pipeline rank's count of blocks, each block's weights and the rest, after TP."""
-        depth = sum(self.stage_depths(layout)[rank :: layout.pp])
-        outside = self.outside.scaled(1 / layout.tp if self.shape else 1)
+        depth, outside = self.depth, self.outside * (1 / layout.tp if self.shape else 1)
+        if layout.pp > 1:
+            count = layout.pp * layout.stages_per_rank
+            stages = balance_stages(self.depth, count, self.model.head_cost())
+            depth = sum(map(len, stages[rank :: layout.pp]))
         if self.shape and layout.pp > 1:
-            is_end = rank in (0, layout.pp - 1)
-            outside = outside.scaled(is_end * (1 if self.shape.tied else 0.5))
-        return depth, self.block.scaled(1 / layout.tp), outside
+            outside *= (rank in (0, layout.pp - 1)) * (1 if self.shape.tied else 0.5)
+        return depth, self.block * (1 / layout.tp), outside
 
     def expert_rows(self, layout: Layout, tokens: float) -> tuple[float, float]:
         """Of a layer's dispatch buffer, which fits any routing, and the weights copied for it."""
@@ -129,7 +123,7 @@ class Footprint:
         """The peak comes as a backward pass begins, with activations, or ends, with gradients."""
         size, shards = execution.dtype.itemsize, layout.fsdp_ranks
         depth, block, outside = self.parts(rank, layout)
-        own = Weights.sum([block.scaled(depth), outside])
+        own = block * depth + outside
         moments = depth * block.trainable * self.block_moments + outside.trainable * self.moments
         master = execution.weight_dtype.itemsize
         state = (size * (own.total - own.trainable) + master * (own.trainable + moments)) / shards
@@ -148,7 +142,7 @@ class Footprint:
         resting = ends * count * hidden if layout.pp > 1 else 0  # receive buffers, one for each
 
         block, own = block.gathered(layout), own.gathered(layout)
-        end = outside.scaled(0.5 if self.shape and not self.shape.tied and layout.pp == 1 else 1)
+        end = outside * (0.5 if self.shape and not self.shape.tied and layout.pp == 1 else 1)
         uses_fsdp2 = shards * layout.replicate > 1 and not execution.traced
         accumulated, in_use = gradients, 0.0
         if uses_fsdp2 and not execution.reshard:

@@ -1,16 +1,14 @@
 """Compiles a run's graphs on one machine, by playing some of its ranks over a fake group."""
 
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
 from .backends.choice import choose_backend
 from .config import Config
+from .fake_group import join_fake_group
 from .inputs import open_data, open_tokenizer
 from .loader import Loader
-from .plan.trace import skip_pipeline_vote
 from .reporting.compile_watch import Compiled, compiled_so_far
 from .reporting.console import open_console
 from .setup import decide
@@ -33,10 +31,7 @@ def compile_rank(config: Config, device_name: str, world: World) -> Compiled:
     backend, alone = choose_backend(device_name), World()
     setup = decide(config, backend, world, open_tokenizer(config.data))
     device = backend.start(alone)
-    if world.size > 1:
-        group = ",".join(f"{name}:fake" for name in sorted({"cpu", device.type}))
-        dist.init_process_group(group, store=FakeStore(), rank=world.rank, world_size=world.size)
-        skip_pipeline_vote()
+    join_fake_group(setup.layout, world.rank, device.type)
     backend.prepare(setup, config.data.isolate_documents, alone, device)
     mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
     samples = open_data(config, setup.model, None).train

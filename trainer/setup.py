@@ -24,6 +24,7 @@ _BYTE_VOCABULARY = 258
 @dataclass(frozen=True)
 class Setup:
     model: Model  # on the meta device
+    footprint: Footprint
     layout: Layout
     execution: Execution
     precision: str
@@ -32,13 +33,39 @@ class Setup:
     accumulation: int  # micro-batches in a step
     memory: Memory
 
-    def is_comfortable_on(self, backend: Backend, world: World) -> bool:
+    @property
+    def slots(self) -> int:
+        """The sequences of a step, with its padding."""
+        return self.micro_batch * self.accumulation * self.layout.data_ranks
+
+    def is_comfortable_on(self, world: World) -> bool:
+        backend = self.footprint.backend
         return self.memory.total <= backend.memory_bytes(world) * backend.comfortable_share
+
+    def misfit(self, world: World, masked: bool = False) -> str | None:
+        """Why it does not fit, by the quick estimate. `masked` is without an attention kernel."""
+        memory, capacity = self.memory, self.footprint.backend.memory_bytes(world)
+        if (needed := memory.total + masked * memory.scores) <= capacity:
+            return None
+        remedies = {
+            "a smaller train.micro_batch": self.micro_batch > 1,
+            "train.recompute=full": self.execution.recompute != "full",
+            "data.isolate_documents=false": masked,
+        }
+        return (
+            f"The model ({self.model.parameter_count() / 1e9:.2f}B parameters) does not fit: with "
+            f"{self.layout}, train.micro_batch={self.micro_batch} and "
+            f"train.recompute={self.execution.recompute}, a rank needs about {needed / GIB:,.1f} "
+            f"GiB ({memory.state / GIB:.1f} for weights and optimizer) and has "
+            f"{capacity / GIB:.1f}. Use {''.join(f'{r}, ' for r in remedies if remedies[r])}"
+            "more devices, a shorter data.seq_len or a smaller recipe."
+        )
 
 
 def decide(config: Config, backend: Backend, world: World, tokenizer: Tokenizer | None) -> Setup:
     setup = choose(config, backend, world, open_model(config, backend, tokenizer))
-    check_fits(setup, backend, world)
+    if misfit := setup.misfit(world):
+        raise UserError(misfit)
     return setup
 
 
@@ -60,18 +87,17 @@ def choose(config: Config, backend: Backend, world: World, model: Model) -> Setu
     """The first setup that leaves room to spare or, failing that, the smallest."""
     footprint, tight = Footprint(model, config, backend), []
     for layout in _layouts(config, backend, world, model):
-        for setup in setups_on(layout, config, backend, footprint):
-            if setup.is_comfortable_on(backend, world):
+        for setup in setups_on(layout, footprint):
+            if setup.is_comfortable_on(world):
                 return setup
             tight.append(setup)
     return min(tight, key=lambda setup: setup.memory.total)
 
 
-def setups_on(
-    layout: Layout, config: Config, backend: Backend, footprint: Footprint
-) -> Iterator[Setup]:
+def setups_on(layout: Layout, footprint: Footprint) -> Iterator[Setup]:
     """Each recomputation, micro-batch and resharding that the settings allow, fastest first."""
-    model, train, parallel = footprint.model, config.train, config.parallel
+    model, config, backend = footprint.model, footprint.config, footprint.backend
+    train, parallel = config.train, config.parallel
     precision = backend.default_precision if config.precision == "auto" else config.precision
     requested = requested_execution(config, backend, model, layout, precision)
     tokens = config.data.seq_len if model.vocab_size else 1
@@ -87,7 +113,7 @@ def setups_on(
         count = layout.micro_batches(math.ceil(share / size))
         execution = replace(requested, recompute=mode, recompute_share=blocks, reshard=reshard)
         memory = footprint.estimate(layout, execution, size * tokens, count)
-        yield Setup(model, layout, execution, precision, tokens, size, count, memory)
+        yield Setup(model, footprint, layout, execution, precision, tokens, size, count, memory)
 
 
 def _recomputations(train: TrainConfig) -> list[tuple[str, float]]:
@@ -99,50 +125,22 @@ def _recomputations(train: TrainConfig) -> list[tuple[str, float]]:
     return [("none", 1.0), *product(("selective", "full"), shares)]
 
 
-def check_fits(setup: Setup, backend: Backend, world: World) -> None:
-    memory, capacity = setup.memory, backend.memory_bytes(world)
-    if memory.total > capacity:
-        raise UserError(
-            f"The model ({setup.model.parameter_count() / 1e9:.2f}B parameters) does not fit: with "
-            f"{_describe(setup)}, a rank needs about {memory.total / GIB:.1f} GiB "
-            f"({memory.state / GIB:.1f} for weights and optimizer) and has {capacity / GIB:.1f}. "
-            "Use more devices, a shorter data.seq_len or a smaller recipe."
-        )
-
-
-def check_masked_attention_fits(setup: Setup, backend: Backend, world: World) -> None:
-    """For a device that finds, once started, that it has no attention kernel for this run."""
-    needed, capacity = setup.memory.total + setup.memory.scores, backend.memory_bytes(world)
-    if needed > capacity:
-        raise UserError(
-            "Without its attention kernel, this run would build whole score matrices: with "
-            f"{_describe(setup)}, a rank needs about {needed / GIB:.1f} GiB and has "
-            f"{capacity / GIB:.1f}. Use train.recompute=full, train.micro_batch=1, a shorter "
-            "data.seq_len or data.isolate_documents=false."
-        )
-
-
-def _describe(setup: Setup) -> str:
-    return (
-        f"{setup.layout}, train.micro_batch={setup.micro_batch} and "
-        f"train.recompute={setup.execution.recompute}"
-    )
-
-
-def _layouts(config: Config, backend: Backend, world: World, model: Model) -> Iterator[Layout]:
-    """The backend's favourite first. More tensor parallelism is the last way to save memory."""
+def _layouts(config: Config, backend: Backend, world: World, model: Model) -> list[Layout]:
+    """The backend's favourite first. More TP saves memory, and gives work to ranks without any."""
     favourite = backend.default_tp(model.parameter_count())
     larger = [tp for tp in (4, 8) if favourite < tp <= world.local_size]
-    stated, refusals = config.parallel.tp, {}
-    degrees = [stated] if stated else dict.fromkeys([favourite, 1, *larger])
-    for tp in degrees:
+    stated, layouts, refusals = config.parallel.tp, [], {}
+    for tp in [stated] if stated else dict.fromkeys([favourite, 1, *larger]):
         try:
             layout = resolve_layout(config.parallel, world.size, tp)
             check_layout(layout, model, config.data.seq_len)
             backend.check_layout(layout)
+            layouts.append(layout)
         except UserError as refusal:
             refusals[tp] = refusal
-        else:
-            yield layout
-    if len(refusals) == len(degrees):  # a degree that the user never chose is not to blame
+    if not layouts:  # a degree that the user never chose is not to blame
         raise refusals[stated or 1]
+    # Last come those in which half of the ranks, or more, would have no sequence.
+    return sorted(
+        layouts, key=lambda layout: max(1, layout.data_ranks // config.train.global_batch)
+    )

@@ -55,6 +55,12 @@ def test_a_run_that_does_not_fit_fails_with_its_memory():
     assert sum(document["memory"]["by_kind"].values()) == document["memory"]["peak"] > 24 * GIB
 
 
+def test_a_run_far_past_fitting_is_refused_without_a_trace():
+    document = planned(*SHALLOW, "train.global_batch=1000000000", "train.micro_batch=10000000")
+    assert document["memory"] is None
+    assert "Use a smaller train.micro_batch" in document["refusals"][0]
+
+
 def test_a_mesh_that_the_chips_cannot_form_fails():
     document = planned("recipe=llama8b", "parallel.tp=4", "parallel.replicate=2")
     assert document["setup"] is None
@@ -75,6 +81,7 @@ def test_graphs_are_counted_once_for_all_blocks():
         ("cluster.instance=trn2.3xlarge cluster.nodes=2", "no network"),
         ("cluster.instance=p5.48xlarge device=neuron", "does not match"),
         ("cluster.ranks_per_node=65", "trn2.48xlarge has 64"),
+        ("cluster.nodes=1000000", "64,000,000 ranks. Use at most"),
         ("--efficiency 40", "as in 0.35"),
         ("--price nan", "more than 0"),
     ],

@@ -3,15 +3,15 @@
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.trainer.plan.target import find_target
+from myelin.trainer.backends.target import find_target
 from myelin.trainer.settings.compose import compose
-from myelin.trainer.setup import check_masked_attention_fits, decide
+from myelin.trainer.setup import decide
 
 
 def decided(overrides):
     config = compose(["data=synthetic", *overrides.split()])
     target = find_target(config)
-    return decide(config, target.backend, target.world(), None), target
+    return decide(config, target.backend, target.world, None), target
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,9 @@ def decided(overrides):
         ("recipe=llama8b cluster.nodes=16", "FSDP 256 x TP 4", "selective"),
         ("recipe=llama8b cluster.instance=p5en.48xlarge", "FSDP 8", "none"),
         ("recipe=llama70b cluster.nodes=4", "FSDP 64 x TP 4", "full"),
+        # With TP 4, half of the ranks would have no sequence.
+        ("recipe=llama8b cluster.nodes=64", "FSDP 512 x TP 8", "none"),
+        ("recipe=llama70b cluster.nodes=64", "FSDP 512 x TP 8", "full"),
         ("recipe=smollm135m", "FSDP 64", "none"),
         # Only TP can shrink the activations of so long a sequence.
         ("recipe=llama1b data.seq_len=131072", "FSDP 16 x TP 4", "full"),
@@ -52,7 +55,7 @@ def test_a_model_that_is_too_large_is_refused():
 
 def test_masked_attention_is_refused_only_where_it_does_not_fit():
     setup, target = decided("recipe=llama8b data.isolate_documents=true")
-    with pytest.raises(UserError, match="whole score matrices"):
-        check_masked_attention_fits(setup, target.backend, target.world())
+    assert setup.misfit(target.world) is None
+    assert "data.isolate_documents=false" in setup.misfit(target.world, masked=True)
     setup, target = decided("recipe=llama8b train.recompute=full parallel.reshard=true")
-    check_masked_attention_fits(setup, target.backend, target.world())
+    assert setup.misfit(target.world, masked=True) is None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...common.errors import UserError
 from ...common.files import cache_root
-from .instances import Instance, find_instance
+from .instances import Instance
 
 if TYPE_CHECKING:
     from .base import Backend
@@ -31,14 +31,6 @@ def _neuron_defaults() -> dict[str, str]:
         # locks stay there, as they must.
         NEFF_CACHE: str(cache_root() / "neff"),
     }
-
-
-def expected_device(device: str, instance_name: str | None) -> tuple[str, Instance | None]:
-    """`device` and `cluster.instance` together. An instance's device wins over `auto`."""
-    instance = find_instance(instance_name) if instance_name not in (None, "cpu") else None
-    if device == "auto" and instance_name:
-        device = instance.chip.device if instance else "cpu"
-    return device, instance
 
 
 def compile_without_running(instance: Instance | None) -> None:

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 from ...common.errors import UserError, suggest
+from ..settings.cluster import ClusterConfig
+from ..world import World
+
+_MOST_RANKS = 2**16  # playing one rank of a job takes time for every group in its mesh
 
 
 @dataclass(frozen=True)
@@ -61,3 +65,36 @@ def find_instance(name: str) -> Instance:
     if plain not in INSTANCES:
         raise UserError(f"cluster.instance={name} is not known. {suggest(plain, INSTANCES)}")
     return INSTANCES[plain]
+
+
+def expected_device(device: str, name: str | None) -> tuple[str, Instance | None]:
+    """The settings `device` and `cluster.instance` together. The instance `cpu` is None."""
+    if not name:
+        return device, None
+    instance = None if name == "cpu" else find_instance(name)
+    own = instance.chip.device if instance else "cpu"
+    if device not in ("auto", own):
+        raise UserError(
+            f"device={device} does not match cluster.instance={name}, which trains on {own}. "
+            "Use device=auto."
+        )
+    return own, instance
+
+
+def first_rank(cluster: ClusterConfig, instance: Instance | None, devices: int) -> World:
+    """Of a job on the cluster. `devices` are those of a node that is no known instance."""
+    on_node = cluster.ranks_per_node or (instance.ranks if instance else devices)
+    if instance and on_node > instance.ranks:
+        raise UserError(
+            f"cluster.ranks_per_node={on_node}, but {instance.name} has {instance.ranks}."
+        )
+    if instance and cluster.nodes > 1 and not instance.efa_gbit_per_s:
+        raise UserError(
+            f"cluster.nodes={cluster.nodes}, but {instance.name} has no network for training "
+            "across nodes. Use a larger instance type."
+        )
+    if (ranks := on_node * cluster.nodes) > _MOST_RANKS:
+        raise UserError(
+            f"cluster.nodes={cluster.nodes} makes {ranks:,} ranks. Use at most {_MOST_RANKS:,}."
+        )
+    return World(0, ranks, 0, on_node)

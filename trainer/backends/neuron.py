@@ -18,7 +18,7 @@ from .base import Backend
 from .choice import COMPILE_ONLY, INSTALL_NEURON
 from .instances import CHIPS
 from .neuron_tools import Monitor
-from .topology import CHIPS_PER_NODE, paired_order, unlinked_group
+from .topology import CHIPS_PER_NODE, has_all_to_all, paired_order, unlinked_group
 
 if TYPE_CHECKING:
     from ..setup import Setup
@@ -64,16 +64,16 @@ class Neuron(Backend):
         return None
 
     def check_layout(self, layout: Layout) -> None:
-        if layout.cp not in (1, 2, 4, 8, 16) and layout.cp % 32:
+        if layout.cp > 1 and not has_all_to_all(layout.cp):
             raise UserError(
                 f"parallel.cp={layout.cp} needs an all-to-all, which Trainium runs on 2, 4, 8, 16 "
                 "or a multiple of 32 ranks. Use one of those."
             )
         order = self.rank_order(layout) or range(layout.ranks)
         if self._is_torus and (found := unlinked_group(layout, order, self.ranks_per_chip)):
-            purpose, chips = found
+            axis, chips = found
             raise UserError(
-                f"Trainium cannot form {layout}: one {purpose} group would be on chips "
+                f"Trainium cannot form {layout}: one {axis} group would be on chips "
                 f"{', '.join(map(str, chips))}, which are not linked to each other. Use "
                 "parallel.tp of 1 or 4, and make each other degree span one chip, a row of four "
                 "chips or whole nodes."
@@ -101,13 +101,15 @@ class Neuron(Backend):
     def prepare(
         self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
     ) -> None:
-        from ..setup import check_masked_attention_fits
         from .neuron_attention import choose_attention
 
         if warning := self.layout_warning(setup.layout):
             log.warning(warning)
-        if not choose_attention(setup, isolates_documents, world, device, compares=_computes()):
-            check_masked_attention_fits(setup, self, world)
+        has_kernel = choose_attention(setup, world, device, compares=_computes())
+        if misfit := setup.misfit(world, masked=not has_kernel):
+            raise UserError(
+                f"Without its attention kernel, this run would build whole score matrices. {misfit}"
+            )
 
     def describe(self) -> str:
         return f"Trainium ({self.chip.name})"

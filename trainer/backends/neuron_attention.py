@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -21,6 +22,7 @@ log = logging.getLogger("myelin")
 KERNELS = ["myelin.models.kernels.nki_attention"]
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # relative, for each head
 _CHECKED_QUERIES = 256
+FLASH_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,27 @@ class Call:
     dtype: torch.dtype
 
     @property
-    def suits_flash(self) -> bool:
-        return self.length % 512 == 0 and self.head_dim <= 128 and self.batch * self.heads <= 512
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the query, the key and the value."""
+        heads = self.heads, self.kv_heads, self.kv_heads
+        return [(self.batch, count, self.length, self.head_dim) for count in heads]
 
 
-def choose_attention(
-    setup: Setup, isolates_documents: bool, world: World, device: torch.device, compares: bool
-) -> bool:
+def flash_obstacle(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> str | None:
+    """Why neither flash kernel takes tensors of these shapes, if that is so."""
+    lengths, heads = (query[-2], key[-2]), math.prod(query[:-2])
+    obstacles = {
+        "its keys and values differ in shape": key != value,
+        f"its length, {max(lengths)}, is no multiple of {FLASH_TILE}": any(
+            length % FLASH_TILE for length in lengths
+        ),
+        f"its heads are {query[-1]} wide, over 128": query[-1] > 128,
+        f"its batch x heads is {heads}, over 512": heads > 512,
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def choose_attention(setup: Setup, world: World, device: torch.device, compares: bool) -> bool:
     """Sets the model's kernel. False if it will hold the full matrix of scores."""
     model, layout = setup.model, setup.layout
     if not isinstance(model, Decoder):
@@ -55,13 +71,10 @@ def choose_attention(
         shape.head_dim,
         setup.execution.dtype,
     )
-    if not call.suits_flash:
-        log.warning(
-            "Attention holds the full score matrix. The flash kernels need a data.seq_len that 512 "
-            "divides, heads up to 128 wide, and at most 512 heads in a rank's micro-batch."
-        )
+    if obstacle := flash_obstacle(*call.shapes):
+        log.warning(f"Attention holds the full score matrix, because {obstacle}.")
         return False
-    if not (isolates_documents or shape.window):
+    if not setup.footprint.is_bounded:
         log.info("Attention: the compiler's flash kernel.")
         return True
 
@@ -93,13 +106,12 @@ def disagreement(kernel: AttentionKernel, call: Call, device: torch.device) -> s
     """
     random = torch.Generator().manual_seed(0)
 
-    def draw(heads: int, length: int = call.length) -> Tensor:
-        values = torch.randn(call.batch, heads, length, call.head_dim, generator=random)
-        return values.to(call.dtype).float()
+    def draw(shape: Sequence[int]) -> Tensor:
+        return torch.randn(shape, generator=random).to(call.dtype).float()
 
-    inputs = [draw(heads) for heads in (call.heads, call.kv_heads, call.kv_heads)]
+    inputs = [draw(shape) for shape in call.shapes]
     rows = torch.randperm(call.length, generator=random)[:_CHECKED_QUERIES]
-    grad_rows = draw(call.heads, len(rows))
+    grad_rows = draw(inputs[0][:, :, rows].shape)
     grad = torch.zeros_like(inputs[0]).index_copy_(2, rows, grad_rows)
     starts = _documents(call, random)
 

@@ -4,7 +4,8 @@ A Trn2 node's 16 chips are a 4 x 4 torus, and a collective needs its chips to be
 themselves. Otherwise it fails, after compilation, with `no_hier no_mesh`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 from ...parallel.layout import Layout
 
@@ -26,48 +27,47 @@ def paired_order(ranks: int, ranks_per_chip: int) -> list[int]:
     ]
 
 
+def axes(layout: Layout) -> dict[str, tuple[int, int]]:
+    """The size of each axis of the mesh, and the distance between the places along it."""
+    tp, fsdp, ep = layout.tp, layout.fsdp_ranks, layout.ep
+    return {
+        "tp": (tp, 1),
+        "cp": (layout.cp, tp),
+        "fsdp": (fsdp, tp),
+        "ep": (ep, tp),
+        "expert_fsdp": (fsdp // ep if ep > 1 else 1, ep * tp),
+        "replicate": (layout.replicate, fsdp * tp),
+        "pp": (layout.pp, layout.ranks // layout.pp),
+    }
+
+
+def has_all_to_all(ranks: int) -> bool:
+    return ranks in (2, 4, 8, 16) or ranks % 32 == 0
+
+
 def unlinked_group(
     layout: Layout, order: Sequence[int], ranks_per_chip: int
 ) -> tuple[str, list[int]] | None:
-    """The first group whose chips are not linked within a node: its purpose, and those chips."""
-    for purpose, group in _groups(layout, order):
-        nodes: dict[int, set[int]] = {}
-        for rank in group:
+    """The first group whose chips are not linked within a node: its axis, and those chips."""
+    for axis, (size, stride) in axes(layout).items():
+        groups = defaultdict(set)
+        # Pipeline stages only send and receive, over EFA.
+        for place, rank in enumerate(order if size > 1 and axis != "pp" else ()):
             node, chip = divmod(rank // ranks_per_chip, CHIPS_PER_NODE)
-            nodes.setdefault(node, set()).add(chip)
-        for chips in nodes.values():
+            groups[place // (size * stride), place % stride, node].add(chip)
+        for chips in dict.fromkeys(map(frozenset, groups.values())):
             if not _are_linked(chips):
-                return purpose, sorted(chips)
+                return axis, sorted(chips)
     return None
 
 
-def _groups(layout: Layout, order: Sequence[int]) -> Iterator[tuple[str, Sequence[int]]]:
-    """Every group that runs collectives. Pipeline stages only send and receive, over EFA."""
-    tp, fsdp, ep = layout.tp, layout.fsdp_ranks, layout.ep
-    sizes_and_strides = {
-        "TP": (tp, 1),
-        "CP": (layout.cp, tp),
-        "FSDP": (fsdp, tp),
-        "EP": (ep, tp),
-        "experts' FSDP": (fsdp // ep, ep * tp),
-        "replicate": (layout.replicate, fsdp * tp),
-    }
-    for purpose, (size, stride) in sizes_and_strides.items():
-        if size > 1:
-            for first in range(layout.ranks):
-                if first // stride % size == 0:
-                    yield purpose, order[first : first + size * stride : stride]
-
-
-def _are_linked(chips: set[int]) -> bool:
-    reached, frontier = set(), {min(chips)}
-    while frontier:
-        reached |= frontier
-        frontier = {near for chip in frontier for near in _neighbours(chip)} & (chips - reached)
+def _are_linked(chips: frozenset[int]) -> bool:
+    reached = {min(chips)}
+    for _ in chips:
+        reached |= {chip for chip in chips if any(_hops(chip, own) == 1 for own in reached)}
     return reached == chips
 
 
-def _neighbours(chip: int) -> list[int]:
-    row, column = divmod(chip, _SIDE)
-    steps = ((0, 1), (0, -1), (1, 0), (-1, 0))
-    return [(row + down) % _SIDE * _SIDE + (column + right) % _SIDE for down, right in steps]
+def _hops(one: int, other: int) -> int:
+    gaps = (a - b for a, b in zip(divmod(one, _SIDE), divmod(other, _SIDE), strict=True))
+    return sum(min(gap % _SIDE, -gap % _SIDE) for gap in gaps)

@@ -13,7 +13,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from ...common.errors import UserError
-from ..backends.choice import choose_backend, expected_device
+from ..backends.choice import choose_backend
+from ..backends.instances import expected_device
 from ..config import Config
 from ..control.spawn import rank_environments
 from ..world import World

@@ -29,10 +29,9 @@ class Graph:
 
 
 class Compiler:
-    def __init__(self, observer: Observer, like_inductor: bool) -> None:
+    def __init__(self, observer: Observer, saves_less: bool) -> None:
         self.observer, self.graphs = observer, []
-        # Inductor recomputes cheap values in the backward graph. AWS's backend saves them all.
-        self.partition = min_cut_rematerialization_partition if like_inductor else default_partition
+        self.partition = min_cut_rematerialization_partition if saves_less else default_partition
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         code = TracingContext.get().traced_code[0]
@@ -92,7 +91,7 @@ class _Runner(Interpreter):
         self.observer, self.extra_traceback = observer, False
         self.rise: int | None = None  # of live memory, from its start to its peak
         self.outputs: list[Any] = []
-        self.made: list[tuple[int, torch.dtype, str | None]] = []  # elements, type and label
+        self.made: list[tuple[Tensor, str | None]] = []  # each new storage, and its label
 
     def run_node(self, n: Node) -> Any:
         self.observer.node = n
@@ -113,7 +112,10 @@ class _Runner(Interpreter):
             if isinstance(result, FakeTensor):
                 if (found := ledger.find(result)) not in storages:
                     storages.append(found)
-                    self.made.append((found.size // result.itemsize, result.dtype, found.label))
+                    whole = torch.empty(
+                        found.size // result.itemsize, dtype=result.dtype, device="meta"
+                    )
+                    self.made.append((whole, found.label))
                 view = result.shape, result.stride(), int(result.storage_offset())
                 result = _Output(storages.index(found), *view)
             self.outputs.append(result)
@@ -126,7 +128,7 @@ class _Runner(Interpreter):
         shared = {output.storage for output in self.outputs if isinstance(output, _Output)}
         storages: list[Any] = [x if i in shared else None for i, x in enumerate(inputs)]
         inputs.clear()
-        storages += [observer.allocate(*made) for made in self.made]
+        storages += [observer.to_device(*made) for made in self.made]
         return [
             storages[x.storage].as_strided(x.shape, x.stride, x.offset).detach()
             if isinstance(x, _Output)

@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
@@ -15,10 +15,11 @@ from torch.fx import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..backends.neuron_attention import flash_obstacle
 from ..optim import base as optimizer_base
 from .calls import Call, Collective, Issued, tensors_in
 from .ledger import Ledger
-from .rules import Breach, check_attention, check_call, flash_obstacle
+from .rules import Breach, check_attention, check_call
 from .source import current_source, source_in
 
 aten = torch.ops.aten
@@ -50,22 +51,17 @@ class Observer(TorchDispatchMode):
     def report(self, rule: str, message: str, source: str | None = None) -> None:
         self.breaches[Breach(rule, message, source or self._source())] = None
 
-    def to_device(self, tensor: Tensor) -> Tensor:
-        with self.fake:
-            moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        self.ledger.add(moved)
-        return moved
-
-    def allocate(self, elements: int, dtype: torch.dtype, label: str | None) -> Tensor:
-        memory = torch.empty(elements, dtype=dtype, device="meta")
-        tensor = FakeTensor(self.fake, memory, torch.device("cpu"))
+    def to_device(self, like: Tensor, label: str | None = None) -> Tensor:
+        tensor = FakeTensor(self.fake, torch.empty_like(like, device="meta"), torch.device("cpu"))
         self.ledger.find(tensor).label = label
         return tensor
 
-    def add_buffer(self, buffer: Tensor) -> None:
-        self.ledger.label([buffer], "weights")
-        if buffer.is_floating_point() and buffer.dim() > 1:
-            self._tables.add(buffer.untyped_storage()._cdata)
+    def move_buffers(self, model: nn.Module) -> None:
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, moved := self.to_device(buffer, "weights"))
+                if buffer.is_floating_point() and buffer.dim() > 1:
+                    self._tables.add(moved.untyped_storage()._cdata)
 
     @contextmanager
     def watching(self, attends_like_trainium: bool) -> Iterator[None]:
@@ -174,9 +170,10 @@ class Observer(TorchDispatchMode):
         """Takes the flash kernel only where Trainium would. The CPU's accepts far more."""
         operator = aten.scaled_dot_product_attention.default
         named = Call(operator, args, kwargs, False).named
-        mask, dropout = named.get("attn_mask"), named.get("dropout_p", 0)
-        obstacle = flash_obstacle(named["query"], named["key"], named["value"], mask, dropout)
-        for rule, message in check_attention(obstacle, args[1].shape[-2]):
+        obstacle = flash_obstacle(*(named[name].shape for name in ("query", "key", "value")))
+        if named.get("attn_mask") is not None or named.get("dropout_p"):
+            obstacle = "it has dropout" if named.get("attn_mask") is None else "it has a mask"
+        for rule, message in check_attention(obstacle, named["key"].shape[-2]):
             # A compiler calls again, from places that say less than the first.
             if not any(breach.message == message for breach in self.breaches):
                 self.report(rule, message)

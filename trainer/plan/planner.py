@@ -1,7 +1,6 @@
 """Makes the decisions that a run would make on the target, traces its step, and judges it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -13,17 +12,18 @@ from torch.overrides import TorchFunctionMode
 from ...common.errors import UserError
 from ...common.units import GIB
 from ...models.base import Model
+from ..backends.target import Target, find_target
 from ..config import Config
 from ..inputs import open_tokenizer
-from ..memory import Footprint
-from ..setup import Setup, check_fits, choose, open_model
+from ..setup import Setup, choose, open_model
 from .rules import ON_ANY_DEVICE, Breach
 from .source import current_source
 from .speed import EFFICIENCY, Speed, estimate_speed
-from .target import Target, find_target
 from .trace import Trace, trace_ranks
 
-USABLE = 0.9  # of a rank's memory: the runtime, compiled code and fragments need the rest
+_USABLE = 0.9  # of a rank's memory: the runtime, compiled code and fragments need the rest
+# Times a rank's memory, by the quick estimate. A trace's time grows with the micro-batch.
+_WORTH_TRACING = 4
 
 
 @dataclass
@@ -44,39 +44,27 @@ class Plan:
         return [*self.refusals, *map(str, self.breaches)]
 
 
-def make_plan(config: Config, efficiency: float = EFFICIENCY) -> Plan:
-    target = find_target(config)
-    with _watching_start_up() as breaches:
-        model = open_offline(config, target)
-    plan = Plan(config, target, model)
+def make_plan(config: Config, efficiency: float = EFFICIENCY, price: float | None = None) -> Plan:
+    target, watch = find_target(config), _StartUpWatch()
+    with watch, patch.object(torch, "manual_seed", lambda _: watch.report("seeds the device")):
+        plan = Plan(config, target, open_offline(config, target))
     try:
-        plan.setup = setup = choose(config, target.backend, target.world(), model)
+        plan.setup = setup = choose(config, target.backend, target.world, plan.model)
     except UserError as error:
         plan.refusals.append(str(error))
         return plan
 
-    layout = setup.layout
-    heaviest = setup.memory.pipeline_rank * layout.ranks // layout.pp
-    traces = trace_ranks(config, target, setup, sorted({0, heaviest, layout.ranks - 1}))
-    breaches += [breach for trace in traces for breach in trace.breaches]
-    if all(trace.memory for trace in traces):
-        plan.trace = max(traces, key=lambda trace: trace.peak)
-        breaches += _disagreements(traces[0], traces[-1], layout.pp)
-    plan.breaches = [
-        breach
-        for breach in dict.fromkeys(breaches)
-        if target.is_trainium or breach.rule in ON_ANY_DEVICE
-    ]
-    if not plan.trace and not plan.breaches:  # this device can run what cannot be traced
-        plan.warnings.append(
-            f"The step cannot be traced: {breaches[-1]} A rough estimate of its memory is "
-            f"{setup.memory.total / GIB:.1f} GiB."
+    plan.speed = estimate_speed(setup, target, efficiency, price)
+    if setup.memory.total < _WORTH_TRACING * target.memory_bytes:
+        _add_trace(plan, setup, watch.breaches)
+    if plan.trace and plan.trace.peak > target.memory_bytes * _USABLE:
+        plan.refusals.append(
+            f"It does not fit: rank {plan.trace.rank} peaks at {plan.trace.peak / GIB:.1f} GiB, "
+            f"over {_USABLE:.0%} of its {target.memory_bytes / GIB:.1f}. Use more nodes, "
+            "train.recompute=full or a smaller train.micro_batch, or see what --search finds."
         )
-    footprint = Footprint(model, config, target.backend)
-    plan.speed = estimate_speed(config, target, footprint, setup, efficiency)
-    if plan.trace and target.is_trainium and footprint.is_bounded and setup.memory.scores:
-        plan.masked_peak = plan.trace.peak + round(setup.memory.scores)
-    _judge_memory(plan, setup)
+    elif misfit := setup.misfit(target.world):  # the run itself would refuse
+        plan.refusals.append(misfit)
     plan.warnings += _warnings(plan, setup)
     return plan
 
@@ -88,32 +76,33 @@ def open_offline(config: Config, target: Target) -> Model:
     return open_model(config, target.backend, open_tokenizer(config.data) if is_needed else None)
 
 
-def _judge_memory(plan: Plan, setup: Setup) -> None:
-    target, capacity = plan.target, plan.target.memory_bytes
-    if plan.trace and plan.trace.peak > capacity * USABLE:
-        plan.refusals.append(
-            f"It does not fit: rank {plan.trace.rank} peaks at {plan.trace.peak / GIB:.1f} GiB, "
-            f"over {USABLE:.0%} of its {capacity / GIB:.1f}. Use more nodes, train.recompute=full "
-            "or a smaller train.micro_batch, or see what --search finds."
+def _add_trace(plan: Plan, setup: Setup, breaches: list[Breach]) -> None:
+    layout, is_strict = setup.layout, plan.target.is_strict
+    heaviest = setup.memory.pipeline_rank * layout.ranks // layout.pp
+    traces = trace_ranks(setup, plan.target, sorted({0, heaviest, layout.ranks - 1}))
+    breaches += [breach for trace in traces for breach in trace.breaches]
+    if all(trace.memory for trace in traces):
+        plan.trace = max(traces, key=lambda trace: trace.peak)
+        breaches += _disagreements(traces[0], traces[-1], layout.pp)
+        if is_strict and setup.footprint.is_bounded and setup.memory.scores:
+            plan.masked_peak = plan.trace.peak + round(setup.memory.scores)
+    plan.breaches = [b for b in dict.fromkeys(breaches) if is_strict or b.rule in ON_ANY_DEVICE]
+    if not plan.trace and not plan.breaches:  # this device can run what cannot be traced
+        plan.warnings.append(
+            f"The step cannot be traced: {breaches[-1]} A rough estimate of its memory is "
+            f"{setup.memory.total / GIB:.1f} GiB."
         )
-        return
-    try:
-        check_fits(setup, target.backend, target.world())
-    except UserError as error:  # the run itself would refuse
-        plan.refusals.append(str(error))
 
 
 def _warnings(plan: Plan, setup: Setup) -> Iterator[str]:
     if warning := plan.target.backend.layout_warning(setup.layout):
         yield warning
-    batch = plan.config.train.global_batch
-    slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks
-    if slots > batch:
+    if setup.slots > (batch := plan.config.train.global_batch):
         yield (
-            f"The batch of {batch:,} sequences is padded to {slots:,}, so {1 - batch / slots:.0%} "
-            "of the work is wasted. See what --search finds."
+            f"The batch of {batch:,} sequences is padded to {setup.slots:,}, so "
+            f"{1 - batch / setup.slots:.0%} of the work is wasted. See what --search finds."
         )
-    if plan.masked_peak and plan.masked_peak > plan.target.memory_bytes * USABLE:
+    if plan.masked_peak and plan.masked_peak > plan.target.memory_bytes * _USABLE:
         yield (
             "If the NKI attention kernel fails its check at start-up, masked attention will not "
             "fit, and the run will stop."
@@ -140,23 +129,18 @@ def _disagreements(first: Trace, last: Trace, pp: int) -> Iterator[Breach]:
             return
 
 
-@contextmanager
-def _watching_start_up() -> Iterator[list[Breach]]:
+class _StartUpWatch(TorchFunctionMode):
     """A run builds its model before the ranks meet, when the device must not start."""
-    breaches: list[Breach] = []
 
-    def report(action: str) -> None:
-        breaches.append(Breach("start-up", f"Building the model {action}.", current_source()))
+    def __init__(self) -> None:
+        self.breaches: list[Breach] = []
 
-    class Watch(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            kwargs = kwargs or {}
-            if str(kwargs.get("device") or "cpu").partition(":")[0] not in ("cpu", "meta"):
-                report("makes a tensor on the device")
-                kwargs = kwargs | {"device": "cpu"}
-            return func(*args, **kwargs)
+    def report(self, action: str) -> None:
+        self.breaches.append(Breach("start-up", f"Building the model {action}.", current_source()))
 
-    with Watch(), patch.object(torch, "manual_seed", lambda _: report("seeds the device")):
-        yield breaches
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if str(kwargs.get("device") or "cpu").partition(":")[0] not in ("cpu", "meta"):
+            self.report("makes a tensor on the device")
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..backends.neuron_attention import FLASH_TILE
+from ..backends.topology import has_all_to_all
 from .calls import Call, Collective
 
 RULES = {
@@ -41,7 +43,7 @@ _FALLBACKS = {
 }
 _LONGEST_COMPILED_SORT = 16384
 # The compiler's source asks for multiples of 512, and its guide for multiples of 2048.
-_FLASH_TILE, _FLASH_LENGTH = 512, 2048
+_PROMISED = 2048
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def _check_collective(collective: Collective, call: Call) -> Findings:
             yield "collectives", f"{kind} silently narrows {tensor.dtype} to 32 bits."
     if collective.reduction not in (None, "SUM", "AVG", "MIN", "MAX"):
         yield "collectives", f"{kind} cannot reduce by {collective.reduction}."
-    if kind == "all-to-all" and size not in (2, 4, 8, 16) and size % 32:
+    if kind == "all-to-all" and not has_all_to_all(size):
         yield "peers", f"all-to-all needs 2, 4, 8, 16 or a multiple of 32 ranks, not {size}."
     if kind in ("send", "receive"):
         if "any_source" in call.name:
@@ -116,30 +118,9 @@ def _check_collective(collective: Collective, call: Call) -> Findings:
             yield "peers", f"A {kind} outside batch_isend_irecv can hang."
 
 
-def flash_obstacle(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
-) -> str | None:
-    """Why Trainium would build the whole score matrix, if it would."""
-    lengths, heads = {query.shape[-2], key.shape[-2]}, query.shape[:-2].numel()
-    obstacles = {
-        "it has a mask": mask is not None,
-        "it has dropout": dropout > 0,
-        "its keys and values differ in shape": key.shape != value.shape,
-        f"its length, {max(lengths)}, is no multiple of {_FLASH_TILE}": any(
-            length % _FLASH_TILE for length in lengths
-        ),
-        f"its heads are {query.shape[-1]} wide, over 128": query.shape[-1] > 128,
-        f"its batch x heads is {heads}, over 512": heads > 512,
-    }
-    return next((text for text, applies in obstacles.items() if applies), None)
-
-
 def check_attention(obstacle: str | None, length: int) -> Findings:
     # Below one of the kernel's tiles, the score matrix is no larger than what the kernel holds.
-    if obstacle and length >= _FLASH_TILE:
+    if obstacle and length >= FLASH_TILE:
         yield "attention", f"Attention builds the whole score matrix, because {obstacle}."
-    if not obstacle and length % _FLASH_LENGTH:
-        yield (
-            "attention",
-            f"AWS promises the kernel for multiples of {_FLASH_LENGTH}, not {length}.",
-        )
+    if not obstacle and length % _PROMISED:
+        yield "attention", f"AWS promises the kernel for multiples of {_PROMISED}, not {length}."

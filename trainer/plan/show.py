@@ -1,10 +1,12 @@
-"""A plan or a search, as plain data for `--json` and as text made from that data."""
+"""A plan or a search, as plain data for `--json` and as text."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ...common.units import GIB
+from ..backends.target import Target
 from ..config import Config
 from ..reporting.console import count, duration
 from ..setup import Setup
@@ -12,103 +14,76 @@ from .planner import Plan
 from .rules import RULES
 from .search import Option
 from .speed import Speed
-from .target import Target
+from .trace import Trace
 
 Document = dict[str, Any]
+_ASSUMED = "compute at {:.0%} of peak, nothing overlapped."
 
 
-def plan_document(plan: Plan, price: float | None = None) -> Document:
-    """Sizes are bytes for one rank. `price` is that of one node for an hour."""
-    setup, trace = plan.setup, plan.trace
-    return _header(plan.config, plan.target) | {
-        "passes": not plan.problems,
+def plan_document(plan: Plan) -> Document:
+    """Sizes are bytes for one rank."""
+    trace, masked = plan.trace, {"peak_with_masked_attention": plan.masked_peak}
+    return _header(plan.config, plan.target, not plan.problems) | {
         "model": plan.model.description,
         "parameters": plan.model.parameter_count(),
-        "setup": setup and _setup(setup),
+        "setup": plan.setup and _setup(plan.setup),
         "memory": trace
-        and {
-            "rank": trace.rank,
-            "peak": trace.peak,
-            "by_kind": trace.memory,
-            "peak_with_masked_attention": plan.masked_peak,
-        },
+        and {"rank": trace.rank, "peak": trace.peak, "by_kind": trace.memory} | masked,
         "collectives": [asdict(traffic) for traffic in trace.traffic] if trace else [],
         "graphs": [asdict(graph) for graph in trace.graphs] if trace else [],
         "eager_signatures": trace and trace.eager_signatures,
-        "estimate": plan.speed and _estimate(plan.config, plan.target, plan.speed, price),
+        "estimate": plan.speed and asdict(plan.speed),
         "refusals": plan.refusals,
         "breaches": [asdict(breach) for breach in plan.breaches],
         "warnings": plan.warnings,
     }
 
 
-def search_document(
-    config: Config, target: Target, options: Sequence[Option], price: float | None = None
-) -> Document:
+def search_document(config: Config, target: Target, options: Sequence[Option]) -> Document:
     rows = [
         {
             "overrides": option.overrides,
             "setup": _setup(option.setup),
-            "estimate": _estimate(config, target, option.speed, price),
+            "estimate": asdict(option.speed),
             "warning": option.warning,
         }
         for option in options
     ]
-    return _header(config, target) | {"passes": bool(options), "options": rows}
+    return _header(config, target, bool(options)) | {"options": rows}
 
 
-def _header(config: Config, target: Target) -> Document:
+def _header(config: Config, target: Target, passes: bool) -> Document:
     return {
         "recipe": config.recipe,
         "cluster": str(target),
         "device": target.backend.name,
-        "ranks": target.ranks,
+        "ranks": target.world.size,
         "memory_per_rank": target.memory_bytes,
+        "passes": passes,
     }
 
 
 def _setup(setup: Setup) -> Document:
-    execution = setup.execution
+    chosen = ("traced", "recompute", "recompute_share", "reshard")
     return {
         "layout": str(setup.layout),
         "degrees": asdict(setup.layout),
         "precision": setup.precision,
-        "compile": bool(execution.compile),
-        "traced": execution.traced,
-        "recompute": execution.recompute,
-        "recompute_share": execution.recompute_share,
-        "reshard": execution.reshard,
+        "compile": bool(setup.execution.compile),
+        **{name: getattr(setup.execution, name) for name in chosen},
         "micro_batch": setup.micro_batch,
         "accumulation": setup.accumulation,
         "quick_memory_estimate": round(setup.memory.total),
     }
 
 
-def _estimate(config: Config, target: Target, speed: Speed, price: float | None) -> Document:
-    # The number of steps in an epoch is known only once the data is read.
-    run = None if config.train.epochs else speed.step_s * config.train.steps
-    per_second = price and price * target.nodes / 3600
-    return asdict(speed) | {
-        "run_s": run,
-        "step_cost": per_second and per_second * speed.step_s,
-        "run_cost": per_second and run and per_second * run,
-    }
-
-
-def as_text(plan: Plan, price: float | None = None) -> str:
-    document = plan_document(plan, price)
-    setup, memory, estimate = document["setup"], document["memory"], document["estimate"]
-    rows = [("model", f"{document['model']}; {count(document['parameters'])} parameters")]
-    if setup:
-        rows += [
-            ("layout", f"{setup['layout']}: legal"),
-            ("step", _step(setup)),
-        ]
-    sections = [_title(document), _table(rows)]
-    if memory:
-        sections += [_memory(document), _collectives(document), _graphs(document)]
-    if estimate:
-        sections.append(_time(document))
+def as_text(plan: Plan) -> str:
+    model, setup = plan.model, plan.setup
+    rows = [("model", f"{model.description}; {count(model.parameter_count())} parameters")]
+    rows += [("layout", f"{setup.layout}: legal"), ("step", _step(setup))] if setup else []
+    sections = [_title(plan.config, plan.target), _table(rows)]
+    sections += _traced(plan, plan.trace) if plan.trace else []
+    sections += [_time(plan.speed, plan.target)] if plan.speed else []
     sections += [f"warning: {warning}" for warning in plan.warnings]
     sections += [f"problem: {refusal}" for refusal in plan.refusals]
     for rule in dict.fromkeys(breach.rule for breach in plan.breaches):
@@ -118,118 +93,108 @@ def as_text(plan: Plan, price: float | None = None) -> str:
     problems = len(plan.problems)
     verdict = f"FAILS, with {problems} problem{'s' * (problems > 1)}."
     sections.append(verdict if problems else "PASSES: it fits, is legal and breaches no rule.")
-    return "\n\n".join(filter(None, sections))
+    return "\n\n".join(sections)
 
 
-def search_as_text(document: Document) -> str:
-    if not document["options"]:
-        return f"{_title(document)}\n\nNothing fits. Use more nodes or a shorter data.seq_len."
-    rows = [("", "layout", "recompute", "micro-batch", "GiB", "step", "MFU", "run cost")]
-    for number, option in enumerate(document["options"], 1):
-        setup, estimate = option["setup"], option["estimate"]
-        rows.append(
-            (
-                str(number),
-                setup["layout"] + " *" * bool(option["warning"]),
-                _recompute(setup),
-                f"{setup['accumulation']} x {setup['micro_batch']}",
-                f"{setup['quick_memory_estimate'] / GIB:.1f}",
-                f"{estimate['step_s']:.3g} s",
-                f"{estimate['mfu']:.1%}",
-                f"{estimate['run_cost']:,.0f}" if estimate["run_cost"] else "",
-            )
+def search_as_text(config: Config, target: Target, options: Sequence[Option]) -> str:
+    if not options:
+        return (
+            f"{_title(config, target)}\n\nNothing fits. Use more nodes or a shorter data.seq_len."
         )
-    options = document["options"]
-    overrides = [(str(n), " ".join(option["overrides"])) for n, option in enumerate(options, 1)]
+    cost = "run cost" if options[0].speed.run_cost else ""
+    rows = [("", "layout", "recompute", "micro-batch", "GiB", "step", "MFU", cost)]
+    rows += [
+        (
+            str(number),
+            str(option.setup.layout) + " *" * bool(option.warning),
+            _recompute(option.setup),
+            f"{option.setup.accumulation} x {option.setup.micro_batch}",
+            f"{option.setup.memory.total / GIB:.1f}",
+            f"{option.speed.step_s:.3g} s",
+            f"{option.speed.mfu:.1%}",
+            f"{option.speed.run_cost:,.0f}" if cost else "",
+        )
+        for number, option in enumerate(options, 1)
+    ]
+    overrides = [(str(n), " ".join(option.overrides)) for n, option in enumerate(options, 1)]
     sections = [
-        _title(document),
-        f"Estimates, not measurements: {_assumptions(options[0]['estimate'])}",
-        _table([row if rows[1][-1] else row[:-1] for row in rows]),
-        "* a mesh of which AWS has published no check" * any(o["warning"] for o in options),
+        _title(config, target),
+        f"Estimates, not measurements: {_ASSUMED.format(options[0].speed.efficiency)}",
+        _table(rows),
+        "* a mesh of which AWS has published no check" * any(o.warning for o in options),
         f"To trace one, or to train it, add its settings:\n{_table(overrides)}",
     ]
     return "\n\n".join(filter(None, sections))
 
 
-def _title(document: Document) -> str:
-    ranks, capacity = document["ranks"], document["memory_per_rank"] / GIB
+def _title(config: Config, target: Target) -> str:
+    ranks, capacity = target.world.size, target.memory_bytes / GIB
+    return f"{config.recipe} on {target}: {ranks:,} rank{'s' * (ranks > 1)} of {capacity:.3g} GiB"
+
+
+def _step(setup: Setup) -> str:
+    execution = setup.execution
+    mode = "traced" if execution.traced else "compiled" if execution.compile else "eager"
+    resharded = "; weights resharded after use" * execution.reshard
     return (
-        f"{document['recipe']} on {document['cluster']}: "
-        f"{ranks:,} rank{'s' * (ranks > 1)} of {capacity:.3g} GiB"
+        f"{setup.accumulation} x {setup.micro_batch} sequences a rank; {setup.precision}, {mode}; "
+        f"recompute {_recompute(setup)}{resharded}"
     )
 
 
-def _step(setup: Document) -> str:
-    mode = "traced" if setup["traced"] else "compiled" if setup["compile"] else "eager"
-    return (
-        f"{setup['accumulation']} x {setup['micro_batch']} sequences a rank; "
-        f"{setup['precision']}, {mode}; recompute {_recompute(setup)}"
-        + "; weights resharded after use"
-        * setup["reshard"]
-    )
+def _recompute(setup: Setup) -> str:
+    share = setup.execution.recompute_share
+    return setup.execution.recompute + f" in {share:.0%} of blocks" * (share < 1)
 
 
-def _recompute(setup: Document) -> str:
-    share = setup["recompute_share"]
-    return setup["recompute"] + f" in {share:.0%} of blocks" * (share < 1)
+def _traced(plan: Plan, trace: Trace) -> Iterator[str]:
+    rows = [(kind, _size(size), "") for kind, size in trace.memory.items()]
+    for name, peak in ("peak", trace.peak), ("with masked attention", plan.masked_peak):
+        if peak:
+            rows.append((name, _size(peak), f"{peak / plan.target.memory_bytes:.0%} of the rank's"))
+    yield f"Memory of rank {trace.rank} at its peak, traced:\n{_table(rows, right=1)}"
 
-
-def _memory(document: Document) -> str:
-    memory, capacity = document["memory"], document["memory_per_rank"]
-    rows = [(kind, _size(size), "") for kind, size in memory["by_kind"].items()]
-    peaks = {"peak": memory["peak"], "with masked attention": memory["peak_with_masked_attention"]}
-    rows += [
-        (name, _size(peak), f"{peak / capacity:.0%} of the rank's")
-        for name, peak in peaks.items()
-        if peak
-    ]
-    return f"Memory of rank {memory['rank']} at its peak, traced:\n{_table(rows, right=1)}"
-
-
-def _collectives(document: Document) -> str:
-    rows, by_link = [], {}
-    for row in document["collectives"]:
-        by_link[row["link"]] = by_link.get(row["link"], 0) + row["bytes"]
-        name = f"{row['axis']} {row['kind']}"
-        rows.append((name, _size(row["bytes"]), f"{row['link']}, {row['calls']:,} x"))
-    rows += [(f"total {link}", _size(size), "") for link, size in by_link.items()]
-    return f"Sent by that rank in a step:\n{_table(rows, right=1)}" if rows else ""
-
-
-def _graphs(document: Document) -> str:
-    rows = [
-        (
-            f"{graph['name']}, {graph['direction']}",
-            f"{graph['operators']:,} operators"
-            + f", {graph['collectives']} of them collective" * bool(graph["collectives"]),
+    rows, by_link = [], Counter[str]()
+    for sent in trace.traffic:
+        by_link[sent.link] += sent.bytes
+        rows.append(
+            (f"{sent.axis} {sent.kind}", _size(sent.bytes), f"{sent.link}, {sent.calls:,} x")
         )
-        for graph in document["graphs"]
-    ]
-    if document["device"] == "neuron":
-        rows.append(("eager operators", f"{document['eager_signatures']:,} distinct calls"))
-    return f"To compile:\n{_table(rows)}" if rows else ""
+    if rows := rows + [(f"total {link}", _size(size), "") for link, size in by_link.items()]:
+        yield f"Sent by that rank in a step:\n{_table(rows, right=1)}"
+
+    rows = []
+    for graph in trace.graphs:
+        collective = f", {graph.collectives} of them collective" * bool(graph.collectives)
+        rows.append(
+            (f"{graph.name}, {graph.direction}", f"{graph.operators:,} operators{collective}")
+        )
+    if plan.target.backend.compiles_each_op:
+        rows.append(("eager operators", f"{trace.eager_signatures:,} distinct calls"))
+    if rows:
+        yield f"To compile:\n{_table(rows)}"
 
 
-def _time(document: Document) -> str:
-    estimate = document["estimate"]
-    parts = {"compute": "compute_s", "sending": "communication_s", "idle": "pipeline_idle_s"}
-    spent = ", ".join(f"{name} {estimate[key]:.3g}" for name, key in parts.items() if estimate[key])
+def _time(speed: Speed, target: Target) -> str:
+    parts = {
+        "compute": speed.compute_s,
+        "sending": speed.communication_s,
+        "idle": speed.pipeline_idle_s,
+    }
+    spent = ", ".join(f"{name} {seconds:.3g}" for name, seconds in parts.items() if seconds)
     rows = [
-        ("step", f"{estimate['step_s']:.3g} s ({spent})"),
-        ("speed", f"{estimate['tokens_per_s']:,.0f} tokens/s, MFU {estimate['mfu']:.1%}"),
+        ("step", f"{speed.step_s:.3g} s ({spent})"),
+        ("speed", f"{speed.tokens_per_s:,.0f} tokens/s, MFU {speed.mfu:.1%}"),
     ]
-    if document["device"] == "neuron":
+    if target.is_strict:
         rows.append(("", "AWS has published 16.5% MFU, for an 8B model in eager mode on Trn2"))
-    if run := estimate["run_s"]:
-        rows.append(("run", f"{run / 86400:.3g} days" if run > 86400 else duration(round(run))))
-    if estimate["step_cost"]:
-        whole = f", {estimate['run_cost']:,.0f} for the run" if estimate["run_cost"] else ""
-        rows.append(("cost", f"{estimate['step_cost']:.3g} a step{whole}"))
-    return f"Time, an estimate and not a measurement: {_assumptions(estimate)}\n{_table(rows)}"
-
-
-def _assumptions(estimate: Document) -> str:
-    return f"compute at {estimate['efficiency']:.0%} of peak, nothing overlapped."
+    if run := speed.run_s:
+        rows.append(("run", f"{run / 86400:,.1f} days" if run > 86400 else duration(round(run))))
+    if speed.step_cost:
+        whole = f", {speed.run_cost:,.0f} for the run" if speed.run_cost else ""
+        rows.append(("cost", f"{speed.step_cost:.3g} a step{whole}"))
+    assumed = _ASSUMED.format(speed.efficiency)
+    return f"Time, an estimate and not a measurement: {assumed}\n{_table(rows)}"
 
 
 def _size(size: float) -> str:
@@ -241,12 +206,6 @@ def _size(size: float) -> str:
 
 def _table(rows: Sequence[Sequence[str]], right: int | None = None) -> str:
     """The column `right` is aligned to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = (
-        (
-            cell.rjust(widths[i]) if i == right else cell.ljust(widths[i])
-            for i, cell in enumerate(row)
-        )
-        for row in rows
-    )
-    return "\n".join(("  " + "  ".join(cells)).rstrip() for cells in aligned)
+    widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    line = "".join(f"  {{:{'>' * (i == right)}{width}}}" for i, width in enumerate(widths))
+    return "\n".join(line.format(*row).rstrip() for row in rows)

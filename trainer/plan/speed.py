@@ -6,11 +6,10 @@ It needs no trace, so it can rank hundreds of setups. The tests hold its byte co
 import math
 from dataclasses import dataclass
 
-from ..config import Config
-from ..memory import Footprint, Weights
+from ..backends.target import Target
+from ..backends.topology import axes
 from ..setup import Setup
 from .calls import bytes_sent
-from .target import Target
 
 EFFICIENCY = 0.4  # of peak FLOP/s, while computing
 _LINK_EFFICIENCY = 0.7
@@ -26,41 +25,46 @@ class Speed:
     step_s: float
     tokens_per_s: float
     mfu: float
+    run_s: float | None  # the steps of an epoch are known only once the data is read
+    step_cost: float | None
+    run_cost: float | None
 
 
 def estimate_speed(
-    config: Config, target: Target, footprint: Footprint, setup: Setup, efficiency: float
+    setup: Setup, target: Target, efficiency: float, price: float | None
 ) -> Speed | None:
-    if not target.instance:
+    """`price` is that of one node for an hour."""
+    if not (instance := target.instance):
         return None
-    chip, layout, model = target.instance.chip, setup.layout, setup.model
-    peak = chip.bf16_tflops * 1e12 / chip.ranks
-    tokens = setup.micro_batch * setup.tokens_per_sample
-    flops = footprint.flops_per_token + _extra_flops(footprint, setup)
-    slots = tokens * setup.accumulation * layout.data_ranks
-    compute = slots * flops / (layout.ranks * peak * efficiency)
-    sending = sum(
-        _seconds(target, setup, axis, size, calls)
-        for axis, (size, calls) in traffic(footprint, setup).items()
-    )
-    idle = 0.0
+    layout, footprint, train = setup.layout, setup.footprint, setup.footprint.config.train
+    peak = instance.chip.bf16_tflops * 1e12 / instance.chip.ranks * layout.ranks
+    flops = footprint.flops_per_token + _extra_flops(setup)
+    compute = setup.slots * setup.tokens_per_sample * flops / (peak * efficiency)
+    sending = idle = 0.0
+    for axis, (size, calls) in traffic(setup).items():
+        degree, stride = axes(layout)[axis]
+        sending += size / _rate(target, degree, stride) + calls * math.log2(degree) * _HOP_SECONDS
     if layout.pp > 1:
         costs = [float(footprint.parts(rank, layout)[0]) for rank in range(layout.pp)]
-        costs[-1] += model.head_cost()
+        costs[-1] += setup.model.head_cost()
         filling = (layout.pp - 1) / (setup.accumulation * layout.stages_per_rank)
         idle = (compute + sending) * (max(costs) * layout.pp / sum(costs) * (1 + filling) - 1)
     seconds = compute + sending + idle
-    tokens_per_s = config.train.global_batch * setup.tokens_per_sample / seconds
-    mfu = tokens_per_s * footprint.flops_per_token / (layout.ranks * peak)
-    return Speed(efficiency, compute, sending, idle, seconds, tokens_per_s, mfu)
+    tokens_per_s = train.global_batch * setup.tokens_per_sample / seconds
+    mfu = tokens_per_s * footprint.flops_per_token / peak
+    cost = price and price * target.nodes * seconds / 3600
+    run, run_cost = (None if train.epochs else x and x * train.steps for x in (seconds, cost))
+    return Speed(
+        efficiency, compute, sending, idle, seconds, tokens_per_s, mfu, run, cost, run_cost
+    )
 
 
-def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]]:
+def traffic(setup: Setup) -> dict[str, tuple[float, float]]:
     """The bytes that the first rank sends in a step, and its calls, by axis."""
     layout, execution, count = setup.layout, setup.execution, setup.accumulation
-    size, shape = execution.dtype.itemsize, footprint.shape
+    footprint, size, shape = setup.footprint, execution.dtype.itemsize, setup.footprint.shape
     depth, block, outside = footprint.parts(0, layout)
-    own = Weights.sum([block.scaled(depth), outside])
+    own = block * depth + outside
     seen = setup.micro_batch * setup.tokens_per_sample / layout.cp
     hidden = seen * footprint.width * size
     modes = footprint.modes(execution)
@@ -94,8 +98,9 @@ def traffic(footprint: Footprint, setup: Setup) -> dict[str, tuple[float, float]
     return {axis: sent for axis, sent in by_axis.items() if sent[0]}
 
 
-def _extra_flops(footprint: Footprint, setup: Setup) -> float:
+def _extra_flops(setup: Setup) -> float:
     """Per token: recomputation, and experts' rows that are only padding."""
+    footprint = setup.footprint
     shape, modes = footprint.shape, footprint.modes(setup.execution)
     selective, full = modes.get("selective", 0), modes.get("full", 0)
     if not shape:
@@ -113,23 +118,15 @@ def _extra_flops(footprint: Footprint, setup: Setup) -> float:
     return repeated + per_unit * padding * (9 + 3 * (selective + full))
 
 
-def _seconds(target: Target, setup: Setup, axis: str, size: float, calls: float) -> float:
+def _rate(target: Target, degree: int, stride: int) -> float:
+    """Bytes a second, from one rank to the next along an axis."""
     assert target.instance
-    layout, chip = setup.layout, target.instance.chip
-    degree, stride = {
-        "tp": (layout.tp, 1),
-        "cp": (layout.cp, layout.tp),
-        "ep": (layout.ep, layout.tp),
-        "fsdp": (layout.fsdp_ranks, layout.tp),
-        "expert_fsdp": (layout.fsdp_ranks // layout.ep, layout.tp * layout.ep),
-        "replicate": (layout.replicate, layout.tp * layout.fsdp_ranks),
-        "pp": (layout.pp, layout.ranks // layout.pp),
-    }[axis]
+    chip = target.instance.chip
     rate = chip.link_gb_per_s * 1e9 / 2 / chip.ranks
-    match target.link(range(0, degree * stride, stride)):
+    match target.link([0, (degree - 1) * stride]):
         case "within a chip":  # not published: taken as twice a rank's share of the links
             rate *= 2
         case "network":  # each of a node's rings crosses its network once
-            rings = min(stride, target.ranks_per_node)
+            rings = min(stride, target.world.local_size)
             rate = min(rate, target.instance.efa_gbit_per_s * 1e9 / 8 / rings)
-    return size / (rate * _LINK_EFFICIENCY) + calls * math.log2(degree) * _HOP_SECONDS
+    return rate * _LINK_EFFICIENCY

@@ -11,16 +11,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ...common.errors import UserError
 from ...parallel.mesh import Mesh
-from ..config import Config
+from ..backends.target import Target
+from ..backends.topology import axes
+from ..fake_group import join_fake_group
 from ..inputs import open_data
-from ..loader import Loader
 from ..setup import Setup
 from ..step import Share, TrainStep
 from .calls import Issued, bytes_sent
@@ -28,7 +27,6 @@ from .graphs import Compiler, Graph
 from .observer import Observer
 from .rules import Breach
 from .source import source_of
-from .target import Target
 
 
 @dataclass(frozen=True)
@@ -58,12 +56,12 @@ class Trace:
         return sum(self.memory.values())
 
 
-def trace_ranks(config: Config, target: Target, setup: Setup, ranks: Sequence[int]) -> list[Trace]:
+def trace_ranks(setup: Setup, target: Target, ranks: Sequence[int]) -> list[Trace]:
     """Each in a fork of this process, since tracing takes the model and the process group."""
     forks, running = multiprocessing.get_context("fork"), []
     for rank in ranks:
         results, sender = forks.Pipe(duplex=False)
-        process = forks.Process(target=_serve, args=(sender, config, target, setup, rank))
+        process = forks.Process(target=_serve, args=(sender, setup, target, rank))
         process.start()
         sender.close()
         running.append((process, results))
@@ -79,39 +77,34 @@ def trace_ranks(config: Config, target: Target, setup: Setup, ranks: Sequence[in
     return traces
 
 
-def _serve(results: Connection, config: Config, target: Target, setup: Setup, rank: int) -> None:
+def _serve(results: Connection, setup: Setup, target: Target, rank: int) -> None:
     torch.set_num_threads(1)  # the parent's pool of threads did not come along
     logging.disable(logging.WARNING)
     gc.freeze()
     try:
-        results.send(_trace(config, target, setup, rank))
+        results.send(_trace(setup, target, rank))
     except UserError as error:
         results.send(error)
     except Exception:
         results.send(RuntimeError(f"The step failed while traced:\n{traceback.format_exc()}"))
 
 
-def _trace(config: Config, target: Target, setup: Setup, rank: int) -> Trace:
+def _trace(setup: Setup, target: Target, rank: int) -> Trace:
     backend, layout = target.backend, setup.layout
-    if layout.ranks > 1:
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
+    join_fake_group(layout, rank)
     mesh = Mesh(layout, torch.device("cpu"), backend.rank_order(layout))
-    observer = Observer(_axes(mesh))
-    if layout.pp > 1:
-        skip_pipeline_vote()
+    groups = {mesh.group(axis).name: axis for axis, (size, _) in axes(layout).items() if size > 1}
+    observer = Observer({mesh.world.name: "world"} | groups)
     utilities: Any = sys.modules.get("transformers.utils.import_utils")
-    if utilities and not config.data.isolate_documents:
+    if utilities and not setup.footprint.config.data.isolate_documents:
         # Or it would skip its test for packed documents, and build a mask that a run does not.
         utilities.is_fake_tensor = lambda _: False
-    compiler = Compiler(observer, like_inductor=backend.compile_backend == "inductor")
+    compiler = Compiler(observer, setup.footprint.compiler_saves_less)
     backend.compile_backend = compiler  # pyright: ignore[reportAttributeAccessIssue]
-    for module in setup.model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, observer.to_device(buffer))
-            observer.add_buffer(getattr(module, name))
+    observer.move_buffers(setup.model)
 
     try:
-        traffic, growth = _run_steps(config, target, setup, mesh, observer)
+        traffic, growth = _run_steps(setup, target, mesh, observer)
     except Exception as error:
         observer.report(*_breach_behind(error))
         return Trace(rank, list(observer.breaches))
@@ -135,15 +128,15 @@ def _breach_behind(error: BaseException) -> tuple[str, str, str]:
 
 
 def _run_steps(
-    config: Config, target: Target, setup: Setup, mesh: Mesh, observer: Observer
+    setup: Setup, target: Target, mesh: Mesh, observer: Observer
 ) -> tuple[list[Traffic], int]:
     """Steps of a few micro-batches, scaled to the real number by what a few more add.
 
     Returns a step's traffic, and the memory that the untraced micro-batches would hold.
     """
-    pp, accumulation = setup.layout.pp, setup.accumulation
+    config, pp, accumulation = setup.footprint.config, setup.layout.pp, setup.accumulation
     few = accumulation if accumulation <= 2 * pp else pp
-    shares = [_share(config, setup, mesh, observer, count) for count in (few, 2 * few)]
+    shares = [_share(setup, observer, count) for count in (few, 2 * few)]
     ledger = observer.ledger
 
     def measure(share: Share, lr: float) -> tuple[list[Issued], int]:
@@ -155,7 +148,7 @@ def _run_steps(
     def scaled(first: float, second: float) -> int:
         return round(first + (second - first) * (accumulation / few - 1))
 
-    with observer.watching(target.is_trainium):
+    with observer.watching(target.is_strict):
         unrecorded = replace(setup, execution=replace(setup.execution, replay=False))
         step = TrainStep(unrecorded, config.optimizer, target.backend, mesh)
         ledger.label((shard.local for shard in step.optimizer.state.values()), "optimizer")
@@ -180,31 +173,10 @@ def _run_steps(
     return traffic, max(0, scaled(resting, more_resting) - more_resting)
 
 
-def _share(config: Config, setup: Setup, mesh: Mesh, observer: Observer, count: int) -> Share:
-    loader = Loader(mesh, setup.micro_batch, count, pins_memory=False)
-    samples = open_data(config, setup.model, None).train
-    (share,) = loader.shares(samples, [range(loader.capacity)])
-    batches = [
-        {name: observer.to_device(rows) for name, rows in batch.items()}
-        for batch in share.micro_batches
-    ]
-    count_on_device = observer.to_device(share.target_count)
-    return replace(share, micro_batches=batches, target_count=count_on_device)
-
-
-def skip_pipeline_vote() -> None:
-    """Stages first ask each other if all know their shapes. Ours do, and nobody would answer."""
-    from torch.distributed.pipelining import _utils, schedules
-
-    def agree(_schedule: object, stages: list[Any], *_: object) -> None:
-        for stage in stages:
-            stage._inference_mode = _utils.InferenceMode.STATIC
-
-    schedules._PipelineSchedule._warmup_p2p = agree  # pyright: ignore[reportAttributeAccessIssue]
-
-
-def _axes(mesh: Mesh) -> dict[str, str]:
-    """The name of each of this rank's process groups, and the axis that it stands for."""
-    axes = ["cp", "pp", "replicate", "fsdp", "tp"]
-    axes += ["expert_fsdp", "ep"] if mesh.layout.ep > 1 else []
-    return {mesh.world.name: "world"} | {mesh.group(axis).name: axis for axis in axes}
+def _share(setup: Setup, observer: Observer, count: int) -> Share:
+    """One sample gives the shapes."""
+    sample = open_data(setup.footprint.config, setup.model, None).train.read([0]).arrays
+    rows = {name: torch.from_numpy(row).to("meta") for name, row in sample.items()}
+    rows = {name: row.new_empty(setup.micro_batch, *row.shape[1:]) for name, row in rows.items()}
+    batches = [{name: observer.to_device(rows[name]) for name in rows} for _ in range(count)]
+    return Share(batches, observer.to_device(torch.zeros(())))

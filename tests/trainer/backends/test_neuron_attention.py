@@ -36,12 +36,18 @@ def _prepare(rig, overrides):
     return "\n".join(lines), {name.rpartition(".")[2] for name in kernels}
 
 
+def window(size):
+    return ["model.config.model_type=mistral", f"model.config.sliding_window={size}"]
+
+
 def _choices():
     rig, fp32 = Rig("neuron"), ["precision=fp32"]
     seen = {
         "bf16": _prepare(rig, []),
         "compiled": _prepare(rig, [*fp32, "compile=true"]),
         "unpacked": _prepare(rig, ["data.isolate_documents=false"]),
+        "wide window": _prepare(rig, ["data.isolate_documents=false", *window(512)]),
+        "window": _prepare(rig, ["data.isolate_documents=false", *window(511)]),
         "short": _prepare(rig, ["data.seq_len=100"]),
     }
     for fault in ("ignores-bounds", "wrong-gradient", "raises"):
@@ -62,7 +68,9 @@ def test_start_up_uses_the_kernel_only_if_it_agrees_on_every_rank(choices, subte
         "bf16": ("nki_attention, which agrees with the reference", "nki_attention"),
         "compiled": ("nki_attention, which agrees with the reference", "nki_attention"),
         "unpacked": ("the compiler's flash kernel", "attention"),
-        "short": ("full score matrix. The flash kernels need a data.seq_len", "attention"),
+        "wide window": ("the compiler's flash kernel", "attention"),  # NKI's needs bounds
+        "window": ("nki_attention, which agrees with the reference", "nki_attention"),
+        "short": ("because its length, 100, is no multiple of 512", "attention"),
         "ignores-bounds": ("On rank 1: its output differs", "attention"),
         "wrong-gradient": ("On rank 1: its key gradient differs", "attention"),
         "raises": ("On rank 1: AssertionError: out of SBUF", "attention"),

@@ -49,9 +49,9 @@ def test_other_linked_shapes_pass_with_a_warning(layout):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        (Layout(shard=2, tp=8), "FSDP group would be on chips 0, 2,"),
+        (Layout(shard=2, tp=8), "fsdp group would be on chips 0, 2,"),
         (Layout(replicate=2, shard=32), "replicate group would be on chips 0, 8,"),
-        (Layout(shard=64, ep=8), "experts' FSDP group would be on chips 0, 2, 4,"),
+        (Layout(shard=64, ep=8), "expert_fsdp group would be on chips 0, 2, 4,"),
         (Layout(shard=4, cp=3), "parallel.cp=3 needs an all-to-all"),
     ],
     ids=str,
@@ -63,7 +63,7 @@ def test_shapes_that_fail_are_refused(layout, message):
 
 def test_tp8_needs_the_chip_pairs_and_gets_the_groups_that_aws_lists():
     layout = Layout(shard=8, tp=8)
-    assert unlinked_group(layout, range(64), 4) == ("FSDP", list(range(0, 16, 2)))
+    assert unlinked_group(layout, range(64), 4) == ("fsdp", list(range(0, 16, 2)))
     order = TRN2.rank_order(layout)
     assert order[:8] == [0, 1, 2, 3, 48, 49, 50, 51]
     assert order[::8] == [0, 4, 8, 12, 16, 20, 24, 28]

@@ -4,13 +4,12 @@ from itertools import accumulate
 
 import pytest
 import torch
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from myelin.trainer.memory import Footprint
-from myelin.trainer.plan import target
+from myelin.trainer.backends import target
+from myelin.trainer.fake_group import join_fake_group
 from myelin.trainer.plan.planner import make_plan, open_offline
 from myelin.trainer.plan.speed import traffic
-from myelin.trainer.plan.trace import skip_pipeline_vote, trace_ranks
+from myelin.trainer.plan.trace import trace_ranks
 from myelin.trainer.settings.compose import compose
 from myelin.trainer.setup import choose
 from myelin.trainer.world import World
@@ -25,16 +24,15 @@ WIDER = [
 EAGER = ["data=synthetic", "compile=false", "model.config.num_hidden_layers=8"]
 
 
-def measured_peak(overrides, rank, ranks):
+def measured_peak(overrides, layout, rank):
     """What torch's allocator handed out, in a step on real tensors.
 
     The group is fake: gloo frees some tensors on threads that the profiler does not see.
     """
     rig = Rig()
     torch.set_float32_matmul_precision("highest")  # oneDNN takes scratch space, which is no tensor
-    rig.world = World(rank, ranks, rank, ranks)
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
-    skip_pipeline_vote()
+    rig.world = World(rank, layout.ranks, rank, layout.ranks)
+    join_fake_group(layout, rank)
     with torch.profiler.profile(profile_memory=True) as profiler:
         trial = rig.build(overrides)
         trial.step(trial.share(1), 1e-3)
@@ -44,8 +42,8 @@ def measured_peak(overrides, rank, ranks):
 
 def planned_and_measured(overrides, ranks):
     cluster = ["device=cpu", f"cluster.ranks_per_node={ranks}"]
-    trace = make_plan(compose([*SMALL, *cluster, *overrides])).trace
-    return trace.peak, measured_peak(overrides, trace.rank, ranks)
+    plan = make_plan(compose([*SMALL, *cluster, *overrides]))
+    return plan.trace.peak, measured_peak(overrides, plan.setup.layout, plan.trace.rank)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +67,14 @@ def quick_and_traced(overrides, masked=False):
     config = compose(overrides)
     cluster = target.find_target(config)
     model = open_offline(config, cluster)
-    setup = choose(config, cluster.backend, cluster.world(), model)
+    setup = choose(config, cluster.backend, cluster.world, model)
     layout = setup.layout
     ranks = sorted({0, setup.memory.pipeline_rank * layout.ranks // layout.pp})
-    traces = trace_ranks(config, cluster, setup, ranks)
+    traces = trace_ranks(setup, cluster, ranks)
     sent = {}
     for row in traces[0].traffic:
         sent[row.axis] = sent.get(row.axis, 0) + row.bytes
-    quick = traffic(Footprint(model, config, cluster.backend), setup)
+    quick = traffic(setup)
     return setup.memory, traces[-1].peak, {axis: row[0] for axis, row in quick.items()}, sent
 
 
