@@ -179,7 +179,7 @@ def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
     header = next(filter(str.strip, peeked), "")
     del peeked  # or it would keep every line
     # Spreadsheets save with the separator of their locale. Only the header is free of prose.
-    separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
+    separator = max("\t,;" if ".tsv" in file.name.lower() else ",;\t", key=header.count)
     csv.field_size_limit(ROW_LIMIT)
     rows, names, place = csv.reader(all_lines, delimiter=separator, strict=True), [], Place(file)
     try:
@@ -188,6 +188,8 @@ def _csv(file: Path, text: IO[str]) -> Iterator[Record]:
                 pass
             elif not names:
                 names = [name.strip() for name in row]
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise UserError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
             elif len(row) == len(names):
                 yield Record(dict(zip(names, row, strict=True)), place)
             else:
@@ -243,4 +245,7 @@ def _check_length(length: int, place: Place) -> None:
 
 
 def _not_json(error: json.JSONDecodeError, place: Place) -> UserError:
-    return UserError(f"{place}: this is not valid JSON ({error.msg}). Repair or remove the row.")
+    return UserError(
+        f"{place}: this is not valid JSON ({error.msg}). Repair or remove the row. A file whose "
+        "rows span lines must be named .json."
+    )

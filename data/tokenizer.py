@@ -149,8 +149,9 @@ def _download(name: str) -> Path:
             return Path(snapshot_download(name, allow_patterns=_FILES))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"data.tokenizer={name} is not a file or folder here, and the Hub did not give it: "
-            f"{str(error).strip().splitlines()[0]} Check the name; a gated model needs HF_TOKEN."
+            f"The tokenizer of {name} was not found. It is no file or folder here, and the Hub did "
+            f"not give it: {str(error).strip().splitlines()[0]}\nCheck model.pretrained or "
+            "data.tokenizer; a gated model needs HF_TOKEN."
         ) from error
 
 

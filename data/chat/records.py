@@ -82,9 +82,9 @@ def _message(turn: Any) -> Message:
     content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
     if role is None or content is None:
         raise UserError(f"a message needs role and content, or from and value: {turn!r:.80}")
-    if str(role).lower() not in _ROLES:
+    if not (known := _ROLES.get(str(role).strip().lower())):
         raise UserError(f"the role '{role}' is not known. Use system, user, assistant or tool.")
-    message |= {"role": _ROLES[role.lower()], "content": _text(content)}
+    message |= {"role": known, "content": _text(content)}
     if calls := _listed(message, "tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     else:

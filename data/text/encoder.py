@@ -148,7 +148,7 @@ def _text_of(record: Record, columns: list[str]) -> str:
         problem = f"no column '{columns[0]}'" if columns else "no obvious text column"
         raise UserError(
             f"{record.place}: there is {problem}. Its columns are {list(fields)!r:.300}. "
-            "Name the one to train on with data.column."
+            "Name the one to train on with data.column. A CSV must begin with its column names."
         )
     text = "" if fields[column] is None else fields[column]
     if not isinstance(text, str):

@@ -27,7 +27,10 @@ LAYOUTS = {
     "in parts": {"messages": [SYSTEM, USER, said("assistant", [{"type": "text", "text": "3"}])]},
     "sharegpt": {
         "system": "Be brief.",
-        "conversations": [{"from": "Human", "value": "Add\n\n1, 2"}, {"from": "gpt", "value": "3"}],
+        "conversations": [
+            {"from": "Human ", "value": "Add\n\n1, 2"},
+            {"from": "gpt", "value": "3"},
+        ],
     },
     "prompt": {"system": "Be brief.", "prompt": "Add\n\n1, 2", "completion": "3"},
     "a spreadsheet's": {"System": "Be brief.", "Prompt": "Add\n\n1, 2", "Completion": "3"},
