@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..trainer.health.allocation import examine, node_name
+    from ..trainer.backends.node import node_name
+    from ..trainer.health.allocation import examine
 
     if not 0 < arguments.timeout < math.inf or (arguments.size is not None and arguments.size < 1):
         raise UserError("--timeout and --size must be more than 0.")

@@ -5,6 +5,7 @@ import json
 import math
 
 from ..common.errors import UserError
+from ..trainer.backends.instances import expected_device
 from ..trainer.settings.arguments import add_config_arguments, read_config
 
 
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if efficiency is not None and not 0 < efficiency <= 1:
         raise UserError(f"--efficiency {efficiency:g} must be over 0 and at most 1, as in 0.35.")
     config = read_config(arguments)
+    expected_device(config.device, config.cluster.instance)  # a typo need not wait for torch
 
     from ..trainer.backends.target import find_target
     from ..trainer.plan import planner, search, show, speed

@@ -1,14 +1,15 @@
 import json
 import os
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from myelin.trainer.backends.neuron_tools import Reading, parse_listing
-from myelin.trainer.health import node
-from myelin.trainer.health.allocation import Rank, check_node, judge
-from myelin.trainer.health.exercise import Progress
-from myelin.trainer.health.findings import Finding, odd_nodes
+from myelin.trainer.backends import node
+from myelin.trainer.backends.neuron_tools import Monitor, Reading
+from myelin.trainer.health.findings import Finding, Progress, judge, odd_nodes
 from myelin.trainer.settings.compose import compose
 from tests.support.neuron_documents import install_tools, listing, monitor_report
 from tests.support.ranks import STANDIN, launch, run_ranks
@@ -30,9 +31,25 @@ def troubles(findings):
     return [(f.node, f.check, f.status, f.detail) for f in findings if f.status != "ok"]
 
 
-def test_listing_and_reports_are_read():
-    chips = parse_listing(json.dumps(listing(16, processes=[7])))
-    assert (len(chips), chips[3].cores, chips[3].processes) == (16, [12, 13, 14, 15], [7])
+def test_the_listing_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tools(tmp_path, listing(16), [])["PATH"])
+    assert list(node.neuron_chips(None)) == [("ok", "16 chips, 64 logical cores, 1536 GiB")]
+    (tmp_path / "neuron-ls").write_text("#!/bin/sh\necho no driver; exit 1")
+    ((status, detail),) = node.neuron_chips(None)
+    assert status == "fault" and detail.endswith("no driver")
+
+
+def test_the_monitor_reads_on_past_a_broken_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", install_tools(tmp_path, [], [])["PATH"])
+    report = json.dumps(monitor_report([40]))
+    (tmp_path / "neuron-monitor.txt").write_text(f"{report[:50]}\n7\n{report}\n")
+    with closing(Monitor()) as monitor:
+        monitor.has_spoken.wait(60)
+        reading = monitor.take()
+    assert (reading.reports, reading.utilizations) == (1, [0.4])
+
+
+def test_reports_are_read():
     reading = Reading()
     reading.add({"neuron_runtime_data": None, "system_data": {"neuron_hw_counters": None}})
     reading.add({"neuron_runtime_data": [{"pid": 1, "error": "gone", "report": None}]})
@@ -47,7 +64,7 @@ def test_listing_and_reports_are_read():
 
 def _check_node(sysfs, words, nodes):
     node.SYSFS = sysfs
-    return check_node(compose(words), nodes)[0]
+    return node.check_node(compose(words), nodes).findings
 
 
 def test_each_fault_of_a_trainium_node_is_named(tmp_path):
@@ -90,7 +107,7 @@ def test_efa_ports_and_shared_locks(tmp_path, monkeypatch):
     ]
     monkeypatch.setenv("TORCH_NEURONX_NEFF_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(node, "_filesystem", lambda path: "lustre")
-    assert "holds locks" in dict(node.cache(2, holds_neffs=True))["fault"]
+    assert "holds locks" in dict(node.neuron_cache(2))["fault"]
 
 
 def test_a_node_unlike_the_rest_is_named():
@@ -100,11 +117,14 @@ def test_a_node_unlike_the_rest_is_named():
     assert not list(odd_nodes(found[::2]))
 
 
+at = partial(Progress, "", "")
+
+
 def allocation(**special):
     """Three nodes of two devices. `n1_0=...` replaces the progress of device 0 of node n1."""
-    healthy = Progress("done", 150, 200, 50)
+    rest = special.get("rest", at("done", 150, 200, 50))
     return [
-        Rank(f"n{n}", f"neuron:{d}", special.get(f"n{n}_{d}", special.get("rest", healthy)))
+        replace(special.get(f"n{n}_{d}", rest), node=f"n{n}", device=f"neuron:{d}")
         for n in range(3)
         for d in range(2)
     ]
@@ -112,7 +132,7 @@ def allocation(**special):
 
 def test_the_slow_or_faulty_device_is_named():
     assert not troubles(judge(allocation(), True))
-    slow = allocation(n0_1=Progress("done", 120, 200, 50), n2_1=Progress("done", 75, 80, 50))
+    slow = allocation(n0_1=at("done", 120, 200, 50), n2_1=at("done", 75, 80, 50))
     assert troubles(judge(slow, True)) == [
         ("n0", "matmul", "warning", "neuron:1 is slow: 120 TFLOP/s a device, 80% of the median"),
         ("n2", "matmul", "fault", "neuron:1 is slow: 75 TFLOP/s a device, 50% of the median"),
@@ -125,11 +145,11 @@ def test_the_slow_or_faulty_device_is_named():
     ]
     assert "fault" not in {finding.status for finding in judge(slow, is_steady=False)}
 
-    waiting, cut_off = Progress("all-reduce"), Progress("all-reduce", error="reset", failed_at=9)
+    waiting, cut_off = at("all-reduce"), at("all-reduce", error="reset", failed_at=9)
     cases = [
-        ("n1", allocation(rest=waiting, n1_0=Progress("matmul"))),
-        ("n1", allocation(rest=cut_off, n1_1=Progress("all-reduce", error="died"))),
-        ("n1", allocation(rest=cut_off, n1_1=Progress("start", error="no core", failed_at=8))),
+        ("n1", allocation(rest=waiting, n1_0=at("matmul"))),
+        ("n1", allocation(rest=cut_off, n1_1=at("all-reduce", error="died"))),
+        ("n1", allocation(rest=cut_off, n1_1=at("start", error="no core", failed_at=8))),
         (None, allocation(rest=cut_off)),
         (None, allocation(rest=waiting)),
     ]

@@ -1,4 +1,4 @@
-"""Reads `neuron-ls` and `neuron-monitor`. Free of torch."""
+"""Starts AWS's tools, and follows `neuron-monitor`. Free of torch."""
 
 import json
 import os
@@ -6,46 +6,23 @@ import shutil
 import subprocess
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 _TOOLS = "/opt/aws/neuron/bin"  # not on the PATH of a Slurm job
 
 
-def start_tool(name: str, *arguments: str) -> subprocess.Popen[str]:
-    """Raises `FileNotFoundError` if it is not installed."""
-    program = shutil.which(name) or f"{_TOOLS}/{name}"
-    # The tools like to label their output from the EC2 metadata service.
-    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
-    return subprocess.Popen(
-        [program, *arguments],
-        env=environment,
-        text=True,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-
-
-@dataclass(frozen=True)
-class ListedChip:
-    index: int
-    cores: list[int]  # logical, numbered across the node
-    memory_bytes: int
-    processes: list[int]
-
-
-def parse_listing(text: str) -> list[ListedChip]:
-    """From `neuron-ls --json-output`."""
-    return [
-        ListedChip(
-            chip["neuron_device"],
-            chip["neuroncore_ids"],
-            chip["memory_size"],
-            [process["pid"] for process in chip.get("neuron_processes") or ()],
-        )
-        for chip in json.loads(text) or ()
-    ]
+def tool(name: str, *arguments: str) -> dict[str, Any]:
+    """How `subprocess` starts it, which raises `FileNotFoundError` if it is not installed."""
+    return {
+        "args": [shutil.which(name) or f"{_TOOLS}/{name}", *arguments],
+        # The tools like to label their output from the EC2 metadata service.
+        "env": os.environ | {"AWS_EC2_METADATA_DISABLED": "true"},
+        "text": True,
+        "stdin": subprocess.DEVNULL,
+        "stderr": subprocess.STDOUT,
+    }
 
 
 @dataclass
@@ -60,7 +37,6 @@ class Reading:
 
     def add(self, report: dict[str, Any]) -> None:
         """Takes one line of `neuron-monitor`, whose counts are those of its own period."""
-        self.reports += 1
         for chip in _inside(report, "system_data", "neuron_hw_counters", "neuron_devices"):
             index = chip["neuron_device_index"]
             for memory in ("mem", "sram"):
@@ -72,6 +48,7 @@ class Reading:
             busy.update({core: row["neuroncore_utilization"] for core, row in cores.items()})
             self.errors.update(_inside(process, "report", "execution_stats", "error_summary"))
         self.utilizations += [percent / 100 for percent in busy.values()]
+        self.reports += 1
 
     def faults(self) -> list[str]:
         """What points to the hardware rather than to a program."""
@@ -95,7 +72,7 @@ class Monitor:
     """Follows `neuron-monitor`, which reports every five seconds, on a thread."""
 
     def __init__(self) -> None:
-        self._process = start_tool("neuron-monitor")
+        self._process = subprocess.Popen(**tool("neuron-monitor"), stdout=subprocess.PIPE)
         self._reading, self._lock = Reading(), threading.Lock()
         self.has_spoken = threading.Event()  # a report has come, or none ever will
         threading.Thread(target=self._follow, name="neuron-monitor", daemon=True).start()
@@ -111,12 +88,9 @@ class Monitor:
         self._process.wait()
 
     def _follow(self) -> None:
-        assert self._process.stdout
-        try:
-            for line in self._process.stdout:
-                if line.startswith("{"):  # the rest is its log
-                    with self._lock:
-                        self._reading.add(json.loads(line))
-                    self.has_spoken.set()
-        finally:
-            self.has_spoken.set()
+        for line in self._process.stdout or ():
+            # The other lines are its log, and a last one that was cut short.
+            with suppress(ValueError, KeyError, AttributeError), self._lock:
+                self._reading.add(json.loads(line))
+                self.has_spoken.set()
+        self.has_spoken.set()

@@ -1,50 +1,46 @@
-"""One rank's matmul and all-reduces, in a process of its own so that a crash can be reported.
+"""One rank's matmul and all-reduces, in a process of its own so that a crash can be reported."""
 
-python -m myelin.trainer.health.exercise DEVICE SIZE PROGRESS_FILE
-"""
-
-import json
-import sys
+import os
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
-from ...common.files import write_atomically
 from ..backends.choice import choose_backend
+from ..bench.timing import Timer, repeated
 from ..control.exits import exit_now
 from ..world import World
+from .findings import Progress
 
 _WINDOWS, _CALLS = 5, 4
 
 
-@dataclass
-class Progress:
-    stage: str = "start"  # then matmul, all-reduce and done
-    tflops: float = 0.0
-    node_gb_per_s: float = 0.0  # bus bandwidth among this node's ranks, if there are other nodes
-    gb_per_s: float = 0.0
-    error: str = ""
-    failed_at: float = 0.0
+def exercise(
+    environment: dict[str, str], size: int, progress: Progress, reports: Connection
+) -> None:
+    """Sends its progress as each stage begins."""
+    os.environ.update(environment)
+    os.dup2(2, 1)  # standard output is for the doctor's report
+    try:
+        for stage in _stages(size, progress):
+            progress.stage = stage
+            reports.send(progress)
+    except Exception as error:
+        progress.error = str(error).partition("\n")[0] or repr(error)
+        progress.failed_at = time.time()
+        reports.send(progress)
+    exit_now(0)
 
 
-def exercise(device_name: str, size: int, progress: Progress, save: Callable[[], None]) -> None:
-    backend, world = choose_backend(device_name), World.from_environment()
+def _stages(size: int, progress: Progress) -> Iterator[str]:
+    backend, world = choose_backend(progress.device.partition(":")[0]), World.from_environment()
     import torch
     import torch.distributed as dist
 
     def seconds(action: Callable[[], Any]) -> float:
-        """Of the best window: the first compiles."""
-        windows = []
-        for _ in range(_WINDOWS):
-            backend.synchronize()
-            started = time.perf_counter()
-            for _ in range(_CALLS):
-                action()
-            backend.synchronize()
-            windows.append((time.perf_counter() - started) / _CALLS)
-        return min(windows)
+        """On this rank alone, in the best window: the first compiles."""
+        timer = Timer(_WINDOWS, 0, backend.synchronize, World())
+        return min(timer.elapsed(repeated(action), _CALLS) for _ in range(_WINDOWS)) / _CALLS
 
     def all_reduce(group: Any) -> float:
         ranks = dist.get_world_size(group)
@@ -56,8 +52,7 @@ def exercise(device_name: str, size: int, progress: Progress, save: Callable[[],
         return values.nbytes * 2 * (ranks - 1) / ranks / taken / 1e9
 
     device = backend.start(world)
-    progress.stage = "matmul"
-    save()
+    yield "matmul"
     # Mostly zeros, so that every entry of the product is a small integer, exact even in bf16.
     torch.manual_seed(0)
     left, right = torch.empty(2, size, size).uniform_(-1.2, 1.2).trunc()
@@ -68,32 +63,10 @@ def exercise(device_name: str, size: int, progress: Progress, save: Callable[[],
         raise ArithmeticError("the product is wrong")
     progress.tflops = 2 * size**3 / seconds(lambda: a @ b) / 1e12
 
-    progress.stage = "all-reduce"
-    save()
+    yield "all-reduce"
     if world.size > world.local_size > 1:
         progress.node_gb_per_s = all_reduce(dist.new_subgroups(world.local_size)[0])
     if world.size > 1:
         progress.gb_per_s = all_reduce(None)
     world.gather(None)
-    progress.stage = "done"
-
-
-def main(device_name: str, size: str, file: str) -> None:
-    progress = Progress()
-
-    def save() -> None:
-        write_atomically(Path(file), json.dumps(asdict(progress)))
-
-    try:
-        exercise(device_name, int(size), progress, save)
-    except Exception as error:
-        progress.error, progress.failed_at = (
-            str(error).partition("\n")[0] or repr(error),
-            time.time(),
-        )
-    save()
-    exit_now(0)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    yield "done"

@@ -17,6 +17,20 @@ class Finding:
     detail: str
 
 
+@dataclass
+class Progress:
+    """Of one device, through its exercise."""
+
+    node: str
+    device: str  # as in neuron:3
+    stage: str = "start"  # then matmul, all-reduce and done
+    tflops: float = 0.0
+    node_gb_per_s: float = 0.0  # bus bandwidth among this node's ranks, if there are other nodes
+    gb_per_s: float = 0.0
+    error: str = ""
+    failed_at: float = 0.0
+
+
 def odd_nodes(findings: Sequence[Finding]) -> Iterator[Finding]:
     """The nodes of a job must have the same software and hardware."""
     for check in ("versions", "devices", "chips", "efa"):
@@ -32,7 +46,31 @@ def odd_nodes(findings: Sequence[Finding]) -> Iterator[Finding]:
                     yield Finding(node, check, FAULT, f"{detail}, where most nodes have {usual}")
 
 
-def slow_ones(
+def judge(ranks: Sequence[Progress], is_steady: bool) -> Iterator[Finding]:
+    if failed := [rank for rank in ranks if rank.error]:
+        # The first is the cause, and the rest lost their connections. A crash records no time.
+        first = min(failed, key=lambda rank: rank.failed_at)
+        # Any rank may be the first to notice a broken link.
+        is_its_own = first.stage != "all-reduce" or not first.failed_at
+        detail = f"{first.device} of {first.node} failed: {first.error}"
+        yield Finding(first.node if is_its_own else None, first.stage, FAULT, detail)
+    elif stuck := [rank for rank in ranks if rank.stage == "matmul"]:
+        for rank in stuck:
+            yield Finding(rank.node, "matmul", FAULT, f"{rank.device} did not finish in time")
+    elif stages := {rank.stage for rank in ranks} - {"done"}:
+        detail = "The ranks did not finish in time. Check the links between them, or use --timeout."
+        yield Finding(None, max(stages), FAULT, detail)
+    else:
+        speeds = {(rank.node, rank.device): rank.tflops for rank in ranks}
+        yield from _slow_ones("matmul", speeds, "TFLOP/s a device", is_steady)
+        if ranks[0].node_gb_per_s:
+            speeds = {(rank.node, "this node"): rank.node_gb_per_s for rank in ranks}
+            yield from _slow_ones("all-reduce", speeds, "GB/s within a node", is_steady)
+        if speed := ranks[0].gb_per_s:
+            yield Finding(None, "all-reduce", OK, f"{speed:.3g} GB/s over {len(ranks)} ranks")
+
+
+def _slow_ones(
     check: str, speeds: Mapping[tuple[str, str], float], unit: str, is_steady: bool
 ) -> Iterator[Finding]:
     """`speeds` is by node and part. Shared CPUs are not steady enough to condemn one."""

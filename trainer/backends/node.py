@@ -1,30 +1,92 @@
-"""The checks that a node makes of itself. None starts a device or uses the network."""
+"""The checks that a node makes of itself, for `doctor`. None starts a device or uses the network.
 
+They must work where no backend can be made, so they are free of torch.
+"""
+
+import json
 import os
 import platform
 import resource
 import shutil
+import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
+from ...common.errors import UserError
 from ...common.files import cache_root
 from ...common.units import GIB
-from ..backends.choice import NEFF_CACHE
-from ..backends.instances import Instance
-from ..backends.neuron_tools import Monitor, parse_listing, start_tool
-from .findings import FAULT, OK, WARNING
+from ..config import Config
+from ..health.findings import FAULT, OK, WARNING, Finding
+from ..world import World
+from .choice import NEFF_CACHE, choose_backend
+from .instances import Instance, expected_device
+from .neuron_tools import Monitor, tool
 
 Verdicts = Iterator[tuple[str, str]]  # a status and its detail
 
 SYSFS = Path("/sys")
 _TOOL_SECONDS = 60
+_ECC_PLACES = "health_status/ecc_counters", "stats/hardware"  # from driver 2.31, and before
 _SHARED_FILESYSTEMS = ("lustre", "nfs", "nfs4", "gpfs", "beegfs", "wekafs", "ceph")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    device: str
+    ranks: int  # that it would start
+    has_accelerators: bool
+    findings: list[Finding]
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def check_node(config: Config, nodes: int) -> Node:
+    device, instance = expected_device(config.device, config.cluster.instance)
+    name, ranks, findings = node_name(), 0, []
+    try:
+        backend = choose_backend(device)
+        device, visible = backend.name, backend.device_count()
+        ranks = config.cluster.ranks_per_node or visible
+        backend.check_world(World(local_size=ranks))
+        if instance and visible < instance.ranks:
+            raise UserError(
+                f"torch sees {visible} devices; a {instance.name} has {instance.ranks}."
+            )
+        devices = OK, f"{ranks} x {device}"
+    except UserError as error:
+        devices = FAULT, str(error)
+
+    is_neuron, has_accelerators = device == "neuron", device != "cpu"
+    on_ec2 = instance or _read(SYSFS / "devices/virtual/dmi/id/sys_vendor") == "Amazon EC2"
+    joins_nodes = nodes > 1 or (is_neuron and config.parallel.pp > 1)  # Neuron's P2P uses EFA
+    needs_efa = joins_nodes and has_accelerators and bool(is_neuron or on_ec2)
+    checks = {
+        "versions": versions(),
+        "devices": [devices],
+        "chips": neuron_chips(instance) if is_neuron else [],
+        "errors": neuron_errors() if is_neuron else [],
+        "efa": efa(needs_efa) if has_accelerators else [],
+        "limits": limits(ranks * nodes, needs_efa),
+        "cache": neuron_cache(nodes) if is_neuron else disk(cache_root(), nodes),
+        "disk": disk(config.run_dir, nodes),
+    }
+    for check, verdicts in checks.items():
+        try:
+            findings.extend(Finding(name, check, *verdict) for verdict in verdicts)
+        except (OSError, ValueError, KeyError) as error:  # a tool is missing, or talks nonsense
+            detail = f"The check failed: {type(error).__name__}: {error}"
+            findings.append(Finding(name, check, WARNING, detail))
+    return Node(name, device, ranks, has_accelerators, findings)
 
 
 def versions() -> Verdicts:
@@ -38,23 +100,20 @@ def versions() -> Verdicts:
 
 
 def neuron_chips(instance: Instance | None) -> Verdicts:
-    with start_tool("neuron-ls", "--json-output") as tool:
-        try:
-            text = tool.communicate(timeout=_TOOL_SECONDS)[0]
-        except subprocess.TimeoutExpired:
-            tool.kill()
-            text = "it did not answer"
-    if tool.returncode:
-        yield FAULT, f"neuron-ls failed: {text.strip()}"
+    try:
+        text = subprocess.check_output(**tool("neuron-ls", "--json-output"), timeout=_TOOL_SECONDS)
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        yield FAULT, f"neuron-ls failed: {error} {error.output or ''}".strip()
         return
-    chips = parse_listing(text)
-    cores, memory = sum(len(c.cores) for c in chips), sum(c.memory_bytes for c in chips) / GIB
+    chips = {chip["neuron_device"]: chip for chip in json.loads(text) or ()}
+    cores = sum(len(chip["neuroncore_ids"]) for chip in chips.values())
+    memory = sum(chip["memory_size"] for chip in chips.values()) / GIB
     yield OK, f"{len(chips)} chips, {cores} logical cores, {memory:.0f} GiB"
-    if instance and (absent := set(range(instance.chips)) - {chip.index for chip in chips}):
+    if instance and (absent := range(instance.chips) - chips.keys()):
         yield FAULT, f"A {instance.name} has {instance.chips} chips. Missing: {sorted(absent)}."
-    for chip in chips:
-        if chip.processes:
-            yield FAULT, f"chip {chip.index} is held by the processes {chip.processes}"
+    for index, chip in chips.items():
+        if holders := [process["pid"] for process in chip.get("neuron_processes") or ()]:
+            yield FAULT, f"chip {index} is held by the processes {holders}"
 
 
 def neuron_errors() -> Verdicts:
@@ -68,11 +127,7 @@ def neuron_errors() -> Verdicts:
         if parts := _read(chip / "health_status/unhealthy_components"):
             faults.append(f"{name} reports these as unhealthy: {parts}")
         for counter in ("mem_ecc_uncorrected", "sram_ecc_uncorrected"):
-            places = (
-                "health_status/ecc_counters",
-                "stats/hardware",
-            )  # from driver 2.31, and before
-            if count := max(int(_read(chip / place / counter) or 0) for place in places):
+            if count := max(int(_read(chip / place / counter) or 0) for place in _ECC_PLACES):
                 faults.append(f"{name} has {counter} = {count} since the driver loaded")
     yield from ((FAULT, fault) for fault in faults)
     if not reading.reports:
@@ -95,29 +150,21 @@ def efa(is_needed: bool) -> Verdicts:
             yield FAULT if is_needed else WARNING, f"{adapter.name} is not active: {state}"
 
 
-def is_on_ec2() -> bool:
-    return _read(SYSFS / "devices/virtual/dmi/id/sys_vendor") == "Amazon EC2"
-
-
 def limits(ranks: int, pins_memory: bool) -> Verdicts:
     locked, files = (
         resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE)
     )
     yield OK, f"{files:,} open files; {psutil.virtual_memory().total / GIB:.0f} GiB of memory"
     if pins_memory and locked != resource.RLIM_INFINITY:
-        yield (
-            WARNING,
-            f"EFA locks memory, which is limited to {locked:,} bytes: ulimit -l unlimited",
-        )
+        yield WARNING, f"EFA needs locked memory, limited to {locked:,} bytes: ulimit -l unlimited"
     if 0 <= files < (wanted := 256 + 4 * ranks):  # rank 0 holds sockets to every other
         yield WARNING, f"{ranks} ranks need about {wanted:,} open files: ulimit -n {wanted}"
 
 
-def cache(nodes: int, holds_neffs: bool) -> Verdicts:
-    folder = Path(os.environ[NEFF_CACHE]) if holds_neffs else cache_root()
-    yield from disk(folder, nodes)
+def neuron_cache(nodes: int) -> Verdicts:
+    yield from disk(Path(os.environ[NEFF_CACHE]), nodes)
     locks = Path(os.environ.get("TORCH_NEURONX_NEFF_LOCAL_CACHE_DIR", "/tmp/local_cache"))
-    if holds_neffs and (kind := _filesystem(locks)) in _SHARED_FILESYSTEMS:
+    if (kind := _filesystem(locks)) in _SHARED_FILESYSTEMS:
         yield FAULT, f"TORCH_NEURONX_NEFF_LOCAL_CACHE_DIR holds locks, and {locks} is on {kind}."
 
 
