@@ -45,7 +45,7 @@ class Job:
 
     @contextmanager
     def aside(self, purpose: str) -> Iterator[None]:
-        """For long work between steps: it is neither timed as training nor taken for a hang."""
+        """For long work between steps: not timed as training, and not soon taken for a hang."""
         with self.report.meter.paused(purpose), self.watchdog.patient():
             yield
 

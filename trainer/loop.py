@@ -2,14 +2,13 @@
 
 from itertools import chain
 
-from .checkpoint.config import CheckpointConfig
 from .control.non_finite import Results
 from .control.stop import TIME_LIMIT
 from .job import Job
 from .optim.schedule import lr_factor
-from .reporting.compile_watch import CompileWatch
 from .reporting.console import log, progress_bar
 from .reporting.profiling import Profiler
+from .step import Share
 
 _STOP_AT, _THE_END = "train.stop_at", "the end"
 
@@ -24,11 +23,10 @@ def train(job: Job) -> None:
 
     batches = (range((k - 1) * batch, k * batch) for k in chain(*runs))
     shares = job.loader.shares(job.data.train, batches)
-    results = Results(config.train.max_non_finite, config.run_dir)
-    compiles, profiler = CompileWatch(job), Profiler(job, runs)
+    results, profiler = Results(config.train.max_non_finite, config.run_dir), Profiler(job, runs)
     first, last, stop = runs[0][0], runs[-1][-1], ""
     meter.start()
-    with progress_bar(status.step, last, job.world.is_main) as advance:
+    with progress_bar(status.step, last, job.world.is_main) as show_progress:
         for step, share in zip(chain(*runs), shares, strict=True):
             lr = config.optimizer.lr * lr_factor(config.schedule, step, steps)
             profiler.before(step)
@@ -36,11 +34,11 @@ def train(job: Job) -> None:
             passed = range(status.step + 1, step + 1)  # this step, and any skipped before it
             status.step = step
             meter.count_step()
-            profiler.after(step)
-            if step == first:
-                compiles.end_warm_up(share)
             job.watchdog.beat()
-            advance()
+            profiler.after(step)
+            show_progress(step)
+            if step == first:
+                _compile_the_rest(job, share, results)
             stop = job.stop.agree(save_failed=bool(job.checkpoints.error))
             if step == last:
                 stop = _STOP_AT if config.train.stop_at else _THE_END
@@ -55,36 +53,45 @@ def train(job: Job) -> None:
         job.report.end(status)
 
 
+def _compile_the_rest(job: Job, share: Share, results: Results) -> None:
+    """Does once what later steps will do between them, so that nothing compiles after this."""
+    if compiles := job.report.compiles:
+        with job.aside("compiling"):
+            if job.data.held_out and job.config.eval.every:
+                job.step.evaluate(share)  # without gradients, it has graphs of its own
+            results.read()
+            compiles.end_warm_up()
+
+
 def _evaluate_log_and_save(job: Job, results: Results, passed: range, lr: float, stop: str) -> None:
-    config, step, extra = job.config, passed[-1], {}
+    config, meter, step, extra = job.config, job.report.meter, passed[-1], {}
     has_time = stop in ("", _STOP_AT, _THE_END)  # a kill may follow any other request to stop
     is_first_or_last = step in (1, config.train.steps)
     if job.data.held_out and has_time and _is_due(passed, config.eval.every, is_first_or_last):
-        with job.aside("evaluating"):
-            extra["eval_loss"] = held_out_loss(job)
+        with meter.paused("evaluating"):
+            extra["eval_loss"] = _held_out_loss(job)
     if extra or stop or _is_due(passed, config.log.every, step == 1):
-        with job.report.meter.paused("logging"):
+        with meter.paused("logging"):
             job.report.log(step, *results.read(), lr, extra)
-    if _is_time_to_save(config.checkpoint, passed, stop):
+    is_milestone = _is_due(passed, config.checkpoint.keep_every)
+    is_planned = is_milestone or stop in (_STOP_AT, TIME_LIMIT)  # saved even if `every` is 0
+    if is_planned or _is_due(passed, config.checkpoint.every, bool(stop)):
         with job.aside("saving"):
             results.read()  # a run that has diverged must not replace good checkpoints
-            job.checkpoints.save(step, _is_due(passed, config.checkpoint.keep_every))
+            job.checkpoints.save(step, is_milestone)
 
 
-def held_out_loss(job: Job) -> float:
+def _held_out_loss(job: Job) -> float:
     """The mean over every held-out target, in batches of the training shape."""
     assert job.data.held_out
     size, capacity = job.data.held_out_size, job.loader.capacity
     batches = (range(start, min(start + capacity, size)) for start in range(0, size, capacity))
-    totals = [job.step.evaluate(share) for share in job.loader.shares(job.data.held_out, batches)]
-    losses, counts = zip(*(total.tolist() for total in totals), strict=True)
+    totals = []
+    for share in job.loader.shares(job.data.held_out, batches):
+        totals.append(job.step.evaluate(share).tolist())
+        job.watchdog.beat(steps=0)
+    losses, counts = zip(*totals, strict=True)
     return sum(losses) / sum(counts)
-
-
-def _is_time_to_save(config: CheckpointConfig, passed: range, stop: str) -> bool:
-    """A planned stop and a milestone are saved even if `every` is 0."""
-    is_asked_for = stop in (_STOP_AT, TIME_LIMIT) or _is_due(passed, config.keep_every)
-    return is_asked_for or _is_due(passed, config.every, bool(stop))
 
 
 def _is_due(passed: range, every: int | None, also: bool = False) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ...common.cores import usable_cores
 from ..cache import cache_folder, claim, key_of, read_note, write_note
 from ..hub import HubSource
 from ..shards import Shard, TokenStream
@@ -18,7 +19,7 @@ from ..sources import FilePart, Source
 from ..store import Progress, Store
 from .encoder import Encoder
 from .megatron import megatron_shard
-from .writer import extend_shard, usable_cores
+from .writer import extend_shard
 
 
 class TextStore(Store):

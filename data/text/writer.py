@@ -1,6 +1,5 @@
 """Tokenizes one part of a corpus into its shard, on all cores, in constant memory."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...common.cores import usable_cores
 from ..records import Record
 from ..shards import Shard, extending
 from .encoder import Encoder, Passage
@@ -18,12 +18,6 @@ from .encoder import Encoder, Passage
 COMMIT_SECONDS = 5.0
 _CHARACTERS_A_CORE = 2**18
 _PASSAGE_OVERHEAD = 32  # in characters, so that a batch of tiny rows is bounded too
-
-
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def extend_shard(

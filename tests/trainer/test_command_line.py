@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from myelin.trainer.control.spawn import threads_per_rank
 from myelin.trainer.reporting.records import read_metrics
 from tests.support.ranks import ROOT, myelin
 from tests.support.steps import SMALL
@@ -118,3 +119,9 @@ def test_wandb_receives_the_metrics():
     myelin("train", *SMALL, "train.steps=2", "log.wandb=demo", "run.dir=run", env=env)
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"loss/train" in record.read_bytes()
+
+
+def test_ranks_share_only_the_cores_that_the_job_may_use(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 192)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert threads_per_rank(4) == 2

@@ -2,8 +2,10 @@
 
 import math
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ...common.errors import UserError
@@ -11,6 +13,7 @@ from ..checkpoint.format import CONFIG
 from ..reporting.console import log
 
 _MOST_UNREAD = 1000  # steps; bounds the waste of a diverged run that neither logs nor saves
+_READ_AT_ONCE = 64  # each copy to the host can cost as much as a small step
 
 
 class Results:
@@ -20,19 +23,19 @@ class Results:
         self._limit = max_non_finite
         self._show = f"myelin prepare --config-file {shlex.quote(str(run_dir / CONFIG))}"
         self._in_a_row: list[int] = []
-        self._unread: list[tuple[int, Tensor]] = []
+        self._unread: dict[int, Tensor] = {}
         self._latest = (math.nan, math.nan)
 
     def add(self, step: int, result: Tensor) -> None:
         if len(self._unread) == _MOST_UNREAD:
             self.read()
-        self._unread.append((step, result))
+        self._unread[step] = result
 
     def read(self) -> tuple[float, float]:
         """Checks every step so far, and returns the last one's values. All ranks see the same."""
-        unread, self._unread = self._unread, []
-        for step, result in unread:  # one by one: stacking a varying number would compile anew
-            loss, norm = self._latest = tuple(result.tolist())
+        unread, self._unread = self._unread, {}
+        for step, (loss, norm) in zip(unread, _to_host(list(unread.values())), strict=True):
+            self._latest = loss, norm
             if math.isfinite(loss) and math.isfinite(norm):
                 self._in_a_row.clear()
                 continue
@@ -49,3 +52,11 @@ class Results:
                     f"train.skip={first}-{step}; if the run diverged, lower optimizer.lr."
                 )
         return self._latest
+
+
+def _to_host(results: list[Tensor]) -> Iterator[list[float]]:
+    for start in range(0, len(results), _READ_AT_ONCE):
+        some = results[start : start + _READ_AT_ONCE]
+        # Padded, because Neuron would compile anew for each number of them.
+        padded = some + some[:1] * (_READ_AT_ONCE - len(some))
+        yield from torch.stack(padded).tolist()[: len(some)]

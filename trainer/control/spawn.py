@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...common.cores import usable_cores
 from ..config import Config
 from ..settings.compose import to_yaml
 from ..world import World
@@ -21,7 +22,7 @@ _GRACE_SECONDS = 5  # for the ranks that outlive a failed one to record what the
 
 
 def threads_per_rank(ranks: int) -> int:
-    return max(1, (os.cpu_count() or 1) // ranks)
+    return max(1, len(usable_cores()) // ranks)
 
 
 def rank_environments(node: World, count: int) -> list[dict[str, str]]:

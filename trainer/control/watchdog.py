@@ -22,6 +22,7 @@ _TICK_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 5
 _SLOW_FACTOR = 5
 _COMPILING_STEPS = 2
+_PATIENCE = 10  # by default 50 minutes: sooner than the collectives' timeout, which names no rank
 # An innermost frame that waits for other ranks, or for a device that does.
 _WAITING = re.compile(
     r"torch/distributed/|torch/_ops|_engine_run_backward|collectives\.py|in agree|in synchronize"
@@ -34,15 +35,16 @@ class Watchdog:
     ) -> None:
         self._folder, self._seconds = run_dir / STACKS, seconds
         self._world, self._record = world, record
-        self._beats, self._patient = 0, False
+        self._beats, self._steps, self._patient = 0, 0, False
 
-    def beat(self) -> None:
-        """Call after each step."""
+    def beat(self, steps: int = 1) -> None:
+        """Call after each step, and with 0 after other work that takes no longer."""
         self._beats += 1
+        self._steps += steps
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """For work of unknown length. Only the collectives' own, long timeout applies."""
+        """For work that may take far longer than a step, as the first steps may."""
         self._patient = True
         yield
         self._patient = False
@@ -59,21 +61,22 @@ class Watchdog:
 
     def _watch(self, done: threading.Event) -> None:
         # Ticks are counted, not read off a clock: time that the whole job is suspended is no hang.
-        seen, quiet, slowest = 0, 0.0, 0.0
+        beats, patient, quiet, slowest = 0, False, 0.0, 0.0
         while not done.wait(_TICK_SECONDS):
-            quiet = 0 if self._patient else quiet + _TICK_SECONDS
-            if self._beats != seen:
-                slowest = max(slowest, quiet) if seen else 0  # the first step compiles
-                seen, quiet = self._beats, 0
+            quiet += _TICK_SECONDS
+            if (self._beats, self._patient) != (beats, patient):
+                if beats and not patient:  # the first step compiles
+                    slowest = max(slowest, quiet)
+                beats, patient, quiet = self._beats, self._patient, 0
             limit = max(self._seconds, _SLOW_FACTOR * slowest)
-            is_hung = seen >= _COMPILING_STEPS and quiet >= limit
-            if is_hung or (quiet >= limit / 2 and self._folder.exists()):
+            patience = _PATIENCE if patient or self._steps < _COMPILING_STEPS else 1
+            if quiet >= limit * patience or (quiet >= limit / 2 and self._folder.exists()):
                 try:
-                    self._call_the_roll(limit)
+                    self._call_the_roll(quiet)
                 finally:
                     exit_now(1)
 
-    def _call_the_roll(self, limit: float) -> None:
+    def _call_the_roll(self, quiet: float) -> None:
         main = sys._current_frames()[threading.main_thread().ident or 0]
         self._folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self._stack_file(self._world.rank), "".join(traceback.format_stack(main)))
@@ -84,7 +87,7 @@ class Watchdog:
         files = map(self._stack_file, range(self._world.size))
         stacks = [file.read_text(encoding="utf-8") if file.exists() else None for file in files]
         message = (
-            f"No step for {limit:.0f} s: {_blame(stacks)}. Each rank's stack is in {self._folder}. "
+            f"No step for {quiet:.0f} s: {_blame(stacks)}. Each rank's stack is in {self._folder}. "
             "The same command resumes the run; if it was only slow, raise run.hang_seconds."
         )
         with suppress(OSError):

@@ -5,8 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..backends.base import Backend
-from ..job import Job
-from ..step import Share
+from ..world import World
 from .console import duration, log
 from .records import Metrics
 
@@ -62,23 +61,13 @@ def describe(compiled: Compiled) -> str:
 class CompileWatch:
     """Adds `graphs`, `cache_misses` and `cpu_fallbacks` to the metrics: the most of any rank."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.is_on = bool(job.report.setup.execution.compile) or job.backend.compiles_each_op
-        self._seen, self._since = Compiled(), 0.0
-        if self.is_on:
-            job.report.probes.append(self._probe)
+    def __init__(self, backend: Backend, world: World) -> None:
+        self.backend, self.world, self._seen, self._since = backend, world, Compiled(), 0.0
 
-    def end_warm_up(self, share: Share) -> None:
-        """Call after a launch's first step, with that step's share."""
-        if not self.is_on:
-            return
-        with self.job.aside("compiling"):
-            if self.job.data.held_out and self.job.config.eval.every:
-                self.job.step.evaluate(share)  # without gradients, it has graphs of its own
-            log.info(f"Compiled {describe(self._look())}.")
+    def end_warm_up(self) -> None:
+        log.info(f"Compiled {describe(self._look())}.")
 
-    def _probe(self) -> Metrics:
+    def probe(self) -> Metrics:
         before, now = self._seen, self._look()
         for cause in now.causes:
             log.warning(f"Compiled after warm-up: {cause}")
@@ -93,7 +82,7 @@ class CompileWatch:
         }
 
     def _look(self) -> Compiled:
-        ranks = self.job.world.gather(compiled_so_far(self.job.backend, self._since))
+        ranks = self.world.gather(compiled_so_far(self.backend, self._since))
         self._since = time.time()
         self._seen = Compiled(
             max(rank.graphs for rank in ranks),

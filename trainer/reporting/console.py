@@ -5,11 +5,10 @@ Any package speaks through `logging.getLogger("myelin")`. Rank 0 shows it and ke
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from .records import Metrics
 
@@ -72,10 +71,10 @@ def count(number: float) -> str:
 
 
 @contextmanager
-def progress_bar(done: int, total: int, is_main: bool) -> Iterator[Any]:
-    """Yields a function to call after each step."""
+def progress_bar(done: int, total: int, is_main: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each step that is done."""
     if not (is_main and sys.stdout.isatty()):
-        yield lambda: None
+        yield lambda _: None
         return
     from rich import progress
     from rich.console import Console
@@ -92,4 +91,4 @@ def progress_bar(done: int, total: int, is_main: bool) -> Iterator[Any]:
         *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=600
     ) as bar:
         task = bar.add_task("", total=total, completed=done)
-        yield lambda: bar.advance(task)
+        yield lambda step: bar.update(task, completed=step)

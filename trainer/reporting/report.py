@@ -16,6 +16,7 @@ from ..setup import Setup
 from ..world import World
 from . import console
 from .boards import check_boards
+from .compile_watch import CompileWatch
 from .meter import Meter
 from .records import Metrics, Records
 
@@ -30,7 +31,10 @@ class Report:
         self.tokens_per_step = config.train.global_batch * setup.tokens_per_sample
         self.meter = Meter(backend.synchronize, config.log.untimed_steps)
         self.records: Records | None = None
-        self.probes: list[Callable[[], Metrics]] = []  # each adds metrics to a logged step
+        does_compile = setup.execution.compile or backend.compiles_each_op
+        self.compiles = CompileWatch(backend, world) if does_compile else None
+        # Each adds metrics to a logged step.
+        self.probes: list[Callable[[], Metrics]] = [self.compiles.probe] if self.compiles else []
 
     def begin(self, data: Data, step: int) -> None:
         config, setup, train = self.config, self.setup, self.config.train

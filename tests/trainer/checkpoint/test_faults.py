@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from myelin.trainer.checkpoint.store import Checkpoints
 from myelin.trainer.control.non_finite import Results
 from myelin.trainer.control.status import read_status
+from myelin.trainer.step import TrainStep
 from tests.support.runs import assert_identical, losses, saved_steps, state, status, train
 
 
@@ -86,6 +88,19 @@ def test_results_are_not_read_between_log_lines():
         results.read()
 
 
+def test_results_come_to_the_host_together_and_in_order(monkeypatch):
+    results, copies, tolist = (
+        Results(max_non_finite=2, run_dir=Path("run")),
+        [],
+        torch.Tensor.tolist,
+    )
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: copies.append(t.shape) or tolist(t))
+    for step in range(1, 131):
+        results.add(step, torch.tensor([step, torch.nan if step == 129 else 1]))
+    assert results.read() == (130, 1)
+    assert copies == [(64, 2)] * 3
+
+
 def fail(_share):
     raise MemoryError("no room on the device")
 
@@ -115,3 +130,24 @@ def test_a_hung_rank_ends_the_job_and_is_named(rank, fault, blame):
     output = train("run", *quick, ranks=2, faults={(rank, 3): fault}, code=1)
     assert re.search(blame, output), output
     assert status("run")["state"] == "crashed" and re.search(blame, status("run")["reason"])
+
+
+def hang_in(owner, method, _share):
+    setattr(owner, method, lambda *_: hang(None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "fault"),
+    [
+        (3, partial(hang_in, TrainStep, "evaluate")),
+        (1, hang),
+        (3, partial(hang_in, Checkpoints, "save")),
+    ],
+    ids=["evaluation", "first step", "save"],
+)
+def test_a_hang_outside_the_ordinary_steps_is_named_too(step, fault):
+    Path("a.txt").write_text("".join(f"line {n}\n" for n in range(3000)))
+    text = ["data=text", "data.path=a.txt", "model.config.vocab_size=512", "eval.every=3"]
+    output = train("run", *text, "run.hang_seconds=3", ranks=2, faults={(1, step): fault}, code=1)
+    assert "rank 1 hung at" in output and "in hang" in output
