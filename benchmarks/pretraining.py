@@ -15,7 +15,7 @@ from typing import Any
 
 from figures import DEVICE, HERE, MYELIN, PEER, Failed, json_of
 
-_FP8, _COMPACT, _REPLAY = "precision=fp8", "optimizer.compact=true", "speed.replay=true"
+_FP8, _COMPACT = "precision=fp8", "optimizer.compact=true"
 _BF16_PEERS = ["torchtitan", "transformers-liger", "torchtitan-compiled"]
 _CPU_PEERS = ["transformers", "transformers+tuned", "torchtitan", "torchtitan-compiled"]
 # For each shape: the settings of Myelin's figures, and the peers.
@@ -27,8 +27,8 @@ CONTESTS = {
         "small-moe": ([""], ["transformers", "transformers+tuned"]),
     },
     "cuda": {
-        "mlp": (["", _REPLAY], ["plain"]),
-        "135m": (["", _REPLAY], _BF16_PEERS),
+        "mlp": ([""], ["plain"]),
+        "135m": ([""], _BF16_PEERS),
         "1b": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "8b-8l": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "30b-4l": ([""], ["transformers"]),

@@ -26,7 +26,8 @@ class Model(nn.Module):
     Any module in the tree may declare, as class attributes:
 
     - `tp_plan`: how tensor parallelism splits each child; see `parallel/tensor.py`.
-    - `recomputable`: the children that selective recomputation runs again.
+    - `joined`: the linear layers that it runs as one matmul, through `project`.
+    - `recomputable`: the methods that selective recomputation runs again.
     """
 
     description: str

@@ -57,16 +57,14 @@ class Decoder(Model):
             self.description += f", {shape.experts.active} of {shape.experts.count} experts active"
 
     def forward(self, inputs: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
-        return self.lm_head(self.model(inputs, starts), targets.flatten(), self._tied_weight())
+        tied_to = self.model.embed_tokens if self.shape.tied else None
+        return self.lm_head(self.model(inputs, starts), targets.flatten(), tied_to)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For looking at a model. Training never builds them whole."""
-        weight = self._tied_weight() if self.shape.tied else self.lm_head.weight
+        weight = (self.model.embed_tokens if self.shape.tied else self.lm_head).weight
         assert weight is not None
         return hidden @ weight.T
-
-    def _tied_weight(self) -> Tensor | None:
-        return self.model.embed_tokens.weight if self.shape.tied else None
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers.values())
@@ -145,8 +143,8 @@ class Stage(Model):
         hidden = self.model.transform(hidden, inputs.shape[1], starts)
         if self.lm_head is None:
             return hidden
-        tied_weight = self.model.embed_tokens.weight if self.tied else None
-        return self.lm_head(hidden, targets.flatten(), tied_weight)
+        tied_to = self.model.embed_tokens if self.tied else None
+        return self.lm_head(hidden, targets.flatten(), tied_to)
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers.values())

@@ -43,6 +43,7 @@ class Attend(nn.Module):
 
 class Attention(nn.Module):
     tp_plan = {"q_proj": "column", "k_proj": "column", "v_proj": "column", "o_proj": "row"}
+    joined = ("q_proj", "k_proj", "v_proj")
 
     def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
@@ -69,6 +70,7 @@ class Attention(nn.Module):
 
 class SwiGLU(nn.Module):
     tp_plan = {"gate_proj": "column", "up_proj": "column", "down_proj": "row"}
+    joined = ("gate_proj", "up_proj")
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -100,7 +102,7 @@ def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
 
 
 class Block(nn.Module):
-    recomputable = ("mlp",)  # most of a block's activations, and none of attention's work
+    recomputable = ("attention_input", "feed_forward")  # most activations, and no attention
 
     def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
@@ -110,5 +112,11 @@ class Block(nn.Module):
         self.mlp = _feed_forward(shape, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, starts)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.self_attn(self.attention_input(x), cos, sin, starts)
+        return x + self.feed_forward(x)
+
+    def attention_input(self, x: Tensor) -> Tensor:
+        return self.input_layernorm(x)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.mlp(self.post_attention_layernorm(x))

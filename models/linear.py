@@ -5,40 +5,79 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .base import Model
+from .matmul import GRADIENT, INPUT, PLAIN, Matmul, Operand
 
-def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+
+def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     """`layer(x)` for each layer, where `x` is [tokens, width]."""
     # Without a gradient, joining the weights would cost as much as a generated token.
     if not (x.requires_grad and all(isinstance(layer, nn.Linear) for layer in layers)):
         return tuple(layer(x) for layer in layers)
-    linears: Any = layers
-    weights = [layer.weight for layer in linears]
-    in_fp8 = hasattr(linears[0], "fused_matmul")
-    fused: Any = (
-        linears[0].fused_matmul(x, weights) if in_fp8 else _FusedProjection.apply(x, *weights)
-    )
-    if linears[0].bias is not None:
-        fused = fused + torch.cat([layer.bias for layer in linears])
-    return fused.split([weight.shape[0] for weight in weights], dim=1)
+    matmul, weights = getattr(layers[0], "matmul", PLAIN), weights_of(*layers)
+    joined: Any = _Projection.apply(matmul, x, matmul.probe, *weights)
+    if layers[0].bias is not None:
+        joined = joined + torch.cat([layer.bias for layer in layers])
+    sizes = [len(weight) for weight in weights] or [layer.out_features for layer in layers]
+    return joined.split(sizes, dim=1)
 
 
-class _FusedProjection(torch.autograd.Function):
+def weights_of(*layers: Any) -> list[Tensor]:
+    """Those that autograd is to follow: none, if they are resident."""
+    is_resident = getattr(layers[0], "matmul", PLAIN).resident is not None
+    return [] if is_resident else [layer.weight for layer in layers]
+
+
+class Projected(nn.Linear):
+    """A linear layer that trains through a `Matmul` of its own, or of its group."""
+
+    matmul: Matmul
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.requires_grad:  # evaluation sees the model as it will be exported
+            return super().forward(input)
+        return project(input.flatten(0, -2), self)[0].unflatten(0, input.shape[:-1])
+
+
+def linear_groups(model: Model) -> list[list[nn.Linear]]:
+    """The blocks' linear layers, with those together that their parent lists as `joined`."""
+    groups = []
+    for parent in (module for block in model.blocks() for module in block.modules()):
+        layers = {
+            name: child
+            for name, child in parent.named_children()
+            # A router's output is too narrow to gain, and its choices too sensitive.
+            if type(child) in (nn.Linear, Projected) and name not in ("gate", "router")
+        }
+        joined = getattr(parent, "joined", ())
+        if joined and all(name in layers for name in joined):
+            groups.append([layers.pop(name) for name in joined])
+        groups += [[layer] for layer in layers.values()]
+    return groups
+
+
+def train_through(matmul: Matmul, group: list[Any]) -> None:
+    for layer in group:
+        layer.__class__, layer.matmul = Projected, matmul
+
+
+def saved_of(x: Operand) -> tuple[Any, ...]:
+    """What `Operand(...)` needs, to serve a weight's gradient."""
+    return None, x.columns, x.unit, x.largest
+
+
+class _Projection(torch.autograd.Function):
     """Saves the separate weights. Saving their concatenation would undo FSDP's resharding."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(x, *weights)
-        return x @ torch.cat(weights).T
+    def forward(ctx: Any, matmul: Matmul, x: Tensor, probe: Any, *weights: Tensor) -> Tensor:
+        operand = matmul.cast([x], INPUT)
+        ctx.matmul = matmul
+        ctx.save_for_backward(*saved_of(operand), *weights)
+        return matmul.forward(operand, weights)
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = grad_outputs
-        x, *weights = ctx.saved_tensors
-        sizes = [weight.shape[0] for weight in weights]
-        parts = grad.split(sizes, dim=1)
-        grad_x = parts[0] @ weights[0]
-        for part, weight in zip(parts[1:], weights[1:], strict=True):
-            grad_x = grad_x.addmm_(part, weight)
-        if not any(ctx.needs_input_grad[1:]):
-            return grad_x, *[None for _ in weights]
-        return grad_x, *(grad.T @ x).split(sizes)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, matmul = ctx.saved_tensors, ctx.matmul
+        grad, is_trained = matmul.cast(grads, GRADIENT), any(ctx.needs_input_grad[3:])
+        return None, *matmul.backward(grad, Operand(*saved[:4]), saved[4:], is_trained)

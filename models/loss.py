@@ -9,40 +9,52 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .matmul import GRADIENT, INPUT, PLAIN, Matmul, Operand, multiply
 
 
 class ChunkLoss(nn.Module):
-    """The summed loss of some tokens, and its gradients. A negative target counts for nothing.
+    """The summed loss of some tokens, and its gradient. A negative target counts for nothing.
 
-    `weight` may be the rows of the head from `first_id` on. `merge` then turns the log-sum-exp
-    of those rows into that of all, and the loss covers the targets that lie among them.
+    `weight` has the head's rows for `count` tokens from `first_id` on, then padding. If those are
+    not all, `merge` turns their log-sum-exp into that of all, and the loss covers the targets
+    that lie among them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self.first_id = 0
+        self.first_id, self.count = 0, count
         self.merge: Callable[[Tensor], Tensor] | None = None
 
     def forward(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        logits = (hidden @ weight.T).float()
-        column = targets[:, None] - self.first_id
-        is_here = (column >= 0) & (column < weight.shape[0])
-        index = column.clamp(0, weight.shape[0] - 1).long()
+        self, hidden: Operand, weight: Operand, targets: Tensor, matmul: Any | None
+    ) -> tuple[Tensor, Operand | None]:
+        """Without the `matmul` that is to take the gradient, there is none."""
+        narrow = multiply(hidden, weight.transposed())
+        logits, column = narrow.float(), targets[:, None] - self.first_id
+        ids = torch.arange(logits.shape[1], dtype=column.dtype, device=column.device)
+        if torch.compiler.is_compiling():  # a comparison fuses, where writing in place would not
+            logits = torch.where(ids < self.count, logits, -math.inf)
+        else:
+            logits[:, self.count :] = -math.inf
+        is_here, is_counted = (column >= 0) & (column < self.count), targets[:, None] >= 0
+        index = column.clamp(0, self.count - 1).long()
         of_targets = logits.gather(1, index)
         own, probs = _softmax(logits)
         whole = own if self.merge is None else self.merge(own)
         loss = ((whole - of_targets) * is_here).sum()
-        if not with_gradient:
+        if matmul is None:
             return loss, None
-        grad = probs.mul_((own - whole).exp() * (targets[:, None] >= 0))
-        if torch.compiler.is_compiling():  # a comparison fuses, where a scatter would not
-            ids = torch.arange(weight.shape[0], dtype=column.dtype, device=column.device)
+        if hidden.unit is not None:
+            parts = narrow, torch.where(is_counted, whole, math.inf), column
+            return loss, matmul.cast(parts, GRADIENT, making="softmax_gradient")
+        grad = probs.mul_((own - whole).exp() * is_counted)
+        if torch.compiler.is_compiling():
             grad = torch.where(ids == column, grad - 1, grad)
         else:
             grad = grad.scatter_add_(1, index, -is_here.float())
-        return loss, grad.to(hidden.dtype)
+        return loss, matmul.cast([grad.to(narrow.dtype)], GRADIENT)
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,61 +68,72 @@ def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Head(nn.Module):
-    """A tied head owns no weight and is handed the embedding's, so nothing can untie them."""
+    """A tied head owns no weight and is handed the embedding, so nothing can untie them."""
 
     def __init__(self, width: int, vocab_size: int, tied: bool, logits_per_chunk: int) -> None:
         super().__init__()
         self.vocab_size, self.logits_per_chunk = vocab_size, logits_per_chunk
         self.weight = None if tied else nn.Parameter(torch.empty(vocab_size, width))
-        self.chunk_loss = ChunkLoss()
+        self.matmul, self.chunk_loss = Matmul(), ChunkLoss(vocab_size)
 
-    def forward(self, hidden: Tensor, targets: Tensor, tied_weight: Tensor | None = None) -> Tensor:
-        weight = self.weight if tied_weight is None else tied_weight
+    def forward(self, hidden: Tensor, targets: Tensor, tied_to: Any = None) -> Any:
+        training = torch.is_grad_enabled()
+        matmul, weights = self.matmul if training else PLAIN, []
+        if matmul.resident is None:
+            weight = (tied_to or self).weight
+            missing = -len(weight) % matmul.alignment
+            weights.append(pad(weight, (0, 0, 0, missing)) if missing else weight)
         # From the whole vocabulary, so that ranks with uneven shares of it chunk alike.
-        count = min(math.ceil(len(hidden) * self.vocab_size / self.logits_per_chunk), len(hidden))
-        size = math.ceil(len(hidden) / count)
-        loss: Any = _HeadLoss.apply(
-            hidden, weight, targets, self.chunk_loss, size, torch.is_grad_enabled()
+        count = math.ceil(len(hidden) * self.vocab_size / self.logits_per_chunk)
+        size = math.ceil(len(hidden) / count / matmul.alignment) * matmul.alignment
+        return _HeadLoss.apply(
+            self.chunk_loss, matmul, size, training, targets, hidden, matmul.probe, *weights
         )
-        return loss
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
         chunk_loss: ChunkLoss,
+        matmul: Matmul,
         size: int,
         training: bool,
+        targets: Tensor,
+        hidden: Tensor,
+        probe: Tensor | None,
+        *weights: Tensor,
     ) -> Tensor:
-        hidden, weight = hidden.detach(), weight.detach()
-        losses, grad_rows, grad_weight = [], [], None
-        for rows, row_targets in zip(hidden.split(size), targets.split(size), strict=True):
-            loss, grad = chunk_loss(rows, weight, row_targets, training)
+        weight = matmul.weight([weight.detach() for weight in weights])
+        losses, grad_rows, reports, grad_weight = [], [], [], None
+        for rows, row_targets in zip(hidden.detach().split(size), targets.split(size), strict=True):
+            rows = matmul.cast([rows], INPUT)
+            loss, grad = chunk_loss(rows, weight, row_targets, matmul if training else None)
             losses.append(loss)
             if training:
-                grad_rows.append(grad @ weight)
-                if ctx.needs_input_grad[1]:
-                    grad_weight = _accumulate(grad_weight, grad.T, rows)
+                grad_rows.append(multiply(grad, weight))
+                reports.append(matmul.report(rows, weight, grad))
+                if matmul.resident:
+                    matmul.resident.add_to_gradient(grad.transposed(), rows)
+                elif ctx.needs_input_grad[-1]:
+                    grad_weight = _accumulate(grad_weight, grad.transposed(), rows)
             del grad  # before the next chunk's logits are made
         if training:
-            ctx.grads = torch.cat(grad_rows), grad_weight
+            ctx.report = None if probe is None else torch.stack(reports).amax(0)
+            ctx.grads = torch.cat(grad_rows), *[grad_weight for _ in weights]
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        scaled = (None if grad is None else grad.mul_(grad_outputs[0]) for grad in grads)
-        return *scaled, None, None, None, None
+        of_hidden, *of_weight = (g if g is None else g.mul_(grad_outputs[0]) for g in grads)
+        return None, None, None, None, None, of_hidden, ctx.report, *of_weight
 
 
-def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _accumulate(total: Tensor | None, left: Operand, right: Operand) -> Tensor:
     """`total + left @ right`, with the sum kept in fp32."""
     if total is None:
-        return left @ right
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
-    return total.float().add_(left @ right)
+        return multiply(left, right)
+    if left.rows.dtype == torch.float32:
+        return total.addmm_(left.rows, right.rows)
+    return total.float().add_(multiply(left, right))

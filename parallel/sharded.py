@@ -4,6 +4,7 @@ Each kind is imported only if used: DTensor takes a second to load, and one proc
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..models.base import Model
-from ..models.fp8 import convert_to_fp8
+from ..models.decoder import Decoder
 from ..models.wrapped import Wrapped
+from .layout import Layout
 from .mesh import Mesh
 from .recompute import apply_recompute
 from .shards import Shard, local_part, locate
@@ -34,6 +36,7 @@ class Execution:
     recompute_share: float = 1.0  # of the blocks; the others take the next lighter mode
     weight_dtype: torch.dtype = torch.float32
     fp8: bool = False
+    resident: bool = False  # on a lone rank; see single.py
     replay: bool = False
     flex_attention: bool = False
 
@@ -45,14 +48,24 @@ class ShardedModel:
         self.module, self.mesh, self.execution = model, mesh, execution
         layout = mesh.layout
         self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
+        self.fp8_matmuls = []
         if execution.fp8:
-            convert_to_fp8(model)
+            from ..models.fp8 import convert_to_fp8
+
+            self.fp8_matmuls = convert_to_fp8(model, mesh.device)
         for weight in model.parameters():  # a frozen one needs no master copy
             kept_as = execution.weight_dtype if weight.requires_grad else execution.dtype
             weight.data = weight.data.to(kept_as)
         _move_buffers(model, mesh.device)
         _split_layers(model, mesh)
-        apply_recompute(model, execution.recompute, execution.recompute_share)
+        self._step = nullcontext
+        if keeps_weights_resident(model, layout, execution):
+            from .single import ResidentWeights
+
+            self._step = ResidentWeights(model, mesh.device, execution.dtype).step  # pyright: ignore
+        apply_recompute(
+            model, execution.recompute, execution.recompute_share, bool(execution.compile)
+        )
         if execution.compile:
             for part in model.compiled_parts():
                 part.forward = on_local_weights(part, execution.compile(part.forward))
@@ -98,16 +111,16 @@ class ShardedModel:
         if self.pipeline:
             return self.pipeline.run(micro_batches)
         losses = []
-        for number, batch in enumerate(micro_batches, 1):
-            if self._uses_fsdp2:
-                from .fsdp import prepare_micro_batch
+        with self._step():
+            for number, batch in enumerate(micro_batches, 1):
+                if self._uses_fsdp2:
+                    from .fsdp import prepare_micro_batch
 
-                prepare_micro_batch(
-                    self.module, number == len(micro_batches), self.execution.reshard
-                )
-            loss = self.module(**batch)
-            loss.backward()
-            losses.append(loss.detach())
+                    is_last = number == len(micro_batches)
+                    prepare_micro_batch(self.module, is_last, self.execution.reshard)
+                loss = self.module(**batch)
+                loss.backward()
+                losses.append(loss.detach())
         return sum(losses[1:], losses[0])
 
     @torch.no_grad()
@@ -137,6 +150,13 @@ class ShardedModel:
         if self.pipeline:
             self.pipeline.add_up_shared(gradients)
         return gradients
+
+
+def keeps_weights_resident(model: Model, layout: Layout, execution: Execution) -> bool:
+    is_alone = layout.ranks == 1 and not execution.traced
+    is_trained_whole = all(weight.requires_grad for weight in model.parameters())
+    # Not a subclass, which could scale the loss after the head has added its gradient.
+    return execution.resident and is_alone and is_trained_whole and type(model) is Decoder
 
 
 def _split_layers(model: Model, mesh: Mesh) -> None:

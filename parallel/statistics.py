@@ -6,13 +6,14 @@ keeps the table for all layers, those of other pipeline stages too.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..models.fp8 import Fp8Linear
 from ..models.moe import Moe
 from .mesh import Mesh
+from .sharded import ShardedModel
 from .shards import Shard
 
 _RANGE_DECAY = 0.95  # a step; a spike is forgotten in a few dozen
@@ -55,11 +56,11 @@ class ExpertLoad(Statistic):
 
 
 class Fp8Ranges(Statistic):
-    def __init__(self, layers: Sequence[Fp8Linear], mesh: Mesh) -> None:
-        super().__init__("fp8_ranges", [layer.ranges for layer in layers], mesh)
-        self.met = torch.zeros(len(layers), 3, device=mesh.device)
-        for layer, row in zip(layers, self.met, strict=True):
-            layer.probe.requires_grad_().register_post_accumulate_grad_hook(partial(_keep_max, row))
+    def __init__(self, matmuls: Sequence[Any], mesh: Mesh) -> None:
+        super().__init__("fp8_ranges", [matmul.ranges for matmul in matmuls], mesh)
+        self.met = torch.zeros(len(matmuls), 3, device=mesh.device)
+        for matmul, row in zip(matmuls, self.met, strict=True):
+            matmul.probe.register_post_accumulate_grad_hook(partial(_keep_max, row))
 
     def _next(self, table: Tensor) -> Tensor:
         met = self.world.max(self.met)
@@ -75,9 +76,7 @@ def _keep_max(largest: Tensor, probe: Tensor) -> None:
     probe.grad = None
 
 
-def find_statistics(model: nn.Module, mesh: Mesh) -> list[Statistic]:
-    found = []
-    for kind, statistic in ((Moe, ExpertLoad), (Fp8Linear, Fp8Ranges)):
-        layers: list = [module for module in model.modules() if isinstance(module, kind)]
-        found += [statistic(layers, mesh)] if layers else []
-    return found
+def find_statistics(model: ShardedModel) -> list[Statistic]:
+    mixtures = [module for module in model.module.modules() if isinstance(module, Moe)]
+    sources = (ExpertLoad, mixtures), (Fp8Ranges, model.fp8_matmuls)
+    return [statistic(parts, model.mesh) for statistic, parts in sources if parts]

@@ -88,8 +88,9 @@ def _embedding(table: Any, mesh: DeviceMesh, group: Group) -> None:
 def _head(head: Any, mesh: DeviceMesh, group: Group) -> None:
     assert isinstance(head, Head)
     split_parameter(head, "weight", 0, mesh)
-    head.chunk_loss.first_id = chunk_bounds(head.vocab_size, group.size, group.rank)[0]
-    head.chunk_loss.merge = lambda own: group.gather(own[None]).logsumexp(0)
+    own = chunk_bounds(head.vocab_size, group.size, group.rank)
+    head.chunk_loss.first_id, head.chunk_loss.count = own
+    head.chunk_loss.merge = lambda part: group.gather(part[None]).logsumexp(0)
     head.logits_per_chunk *= group.size
     wrap_forward(head, lambda forward, hidden, *rest: forward(group.gather(hidden), *rest))
 

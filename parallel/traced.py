@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
-    create_selective_checkpoint_contexts,
 )
 
 from ..models.base import Model
 from .collectives import Group
 from .fsdp import fsdp_axis
 from .mesh import Mesh
+from .recompute import never_save
 from .shards import Shard, chunk_bounds, locate, pad_to
 from .working import derive_working_weight, own_parameters
 
@@ -52,11 +51,7 @@ def _gather_again_in_backward(group: Group, rows: int, dtype: torch.dtype, piece
     gather = partial(_gather, group, rows, dtype)
     if not torch.compiler.is_compiling():  # the embedding and the head keep no weight for backward
         return gather(piece)
-    return checkpoint(gather, piece, use_reentrant=False, context_fn=_never_save)
-
-
-def _never_save() -> Any:
-    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE)
+    return checkpoint(gather, piece, use_reentrant=False, context_fn=never_save)
 
 
 class _GatherWeight(torch.autograd.Function):

@@ -15,7 +15,6 @@ from ..parallel.config import ParallelConfig
 from .checkpoint.config import CheckpointConfig, RunConfig
 from .optim.config import OptimizerConfig, ScheduleConfig
 from .settings.cluster import ClusterConfig
-from .settings.speed import SpeedConfig
 
 
 @dataclass
@@ -113,6 +112,11 @@ class Config:
     compile: bool | str = setting(
         "auto", "`auto` compiles on accelerators.", choices=("auto", True, False)
     )
+    replay: bool | str = setting(
+        "auto",
+        "Run each step as one CUDA graph. `auto` does so for a small dense model on one GPU.",
+        choices=("auto", True, False),
+    )
     precision: str = setting(
         "auto",
         "`auto` is fp32 on CPU, elsewhere bf16. Weights, accumulation and reduction stay fp32.",
@@ -127,7 +131,6 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    speed: SpeedConfig = field(default_factory=SpeedConfig)
     log: LogConfig = field(default_factory=LogConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

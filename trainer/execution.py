@@ -3,12 +3,16 @@
 import torch
 
 from ..common.errors import UserError
-from ..models import fp8
 from ..models.base import Model
+from ..models.decoder import Decoder
+from ..models.linear import linear_groups
+from ..models.mlp import Mlp
 from ..parallel.layout import Layout
 from ..parallel.sharded import Execution
 from .backends.base import Backend
 from .config import Config
+
+_LAUNCH_BOUND_PARAMETERS = 500e6  # larger models keep the device busy, and need the memory
 
 
 def requested_execution(
@@ -19,8 +23,7 @@ def requested_execution(
     asked = {
         "precision=fp8": precision == "fp8",
         "optimizer.compact=true": config.optimizer.compact,
-        "speed.replay=true": config.speed.replay,
-        "speed.flex_attention=true": config.speed.flex_attention,
+        "replay=true": config.replay is True,
     }
     for option in (option for option, is_asked in asked.items() if is_asked):
         if not backend.supports(option):
@@ -29,10 +32,8 @@ def requested_execution(
         _check_fp8(model, layout, config.data.seq_len)
     if config.optimizer.compact and (precision == "fp32" or config.optimizer.name != "adamw"):
         raise UserError("optimizer.compact=true needs optimizer=adamw, and precision=bf16 or fp8.")
-    if config.speed.replay and layout.ranks > 1 and (layout.pp > 1 or not config.parallel.traced):
-        raise UserError("speed.replay=true on several ranks needs parallel.traced and no pipeline.")
-    if config.speed.flex_attention and not compiles:
-        raise UserError("speed.flex_attention=true needs a compiled step. Add compile=true.")
+    if config.replay is True and layout.ranks > 1:
+        raise UserError("replay=true works on one device only. Leave it out.")
     if config.parallel.traced and not compiles:
         raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
     if layout.ep > 1 and not config.parallel.traced and torch.__version__ < "2.13":
@@ -43,20 +44,32 @@ def requested_execution(
         fp8=precision == "fp8",
         traced=config.parallel.traced,
         compile=backend.compile if compiles else None,
-        replay=config.speed.replay,
-        flex_attention=config.speed.flex_attention,
+        resident=precision != "fp32" and backend.keeps_weights_resident,
+        replay=_gains_by_replay(backend, model, layout)
+        if config.replay == "auto"
+        else config.replay,
+        flex_attention=bool(compiles) and backend.has_flex_attention,
     )
 
 
+def _gains_by_replay(backend: Backend, model: Model, layout: Layout) -> bool:
+    """Only our own dense models are known never to wait for the device."""
+    is_static = type(model) in (Decoder, Mlp) and not model.expert_count
+    is_small = model.parameter_count() < _LAUNCH_BOUND_PARAMETERS
+    return backend.supports("replay=true") and layout.ranks == 1 and is_static and is_small
+
+
 def _check_fp8(model: Model, layout: Layout, seq_len: int) -> None:
-    layers = fp8.fp8_candidates(model)
+    from ..models.fp8 import Fp8Matmul
+
+    layers = [layer for group in linear_groups(model) for layer in group]
     if not layers:
         raise UserError("precision=fp8: this model has no plain linear layers in blocks. Use bf16.")
-    multiple = fp8.ALIGNMENT * layout.tp
+    multiple = Fp8Matmul.alignment * layout.tp
     sizes = {size for layer in layers for size in layer.weight.shape}
     if odd := sorted(size for size in sizes if size % multiple):
         raise UserError(f"precision=fp8 needs widths that {multiple} divides, not {odd}. Use bf16.")
-    if seq_len % (fp8.ALIGNMENT * layout.cp):
+    if seq_len % (Fp8Matmul.alignment * layout.cp):
         raise UserError(
-            f"precision=fp8 needs a data.seq_len that {fp8.ALIGNMENT * layout.cp} divides."
+            f"precision=fp8 needs a data.seq_len that {Fp8Matmul.alignment * layout.cp} divides."
         )

@@ -42,7 +42,7 @@ class TrainStep:
         self.optimizer = kind(config, self.model, backend.gates_on_device)
         held = {name: w for name, w in self.model.trainable.items() if w.local.numel()}
         self._held = list(held)
-        self.statistics = find_statistics(setup.model, mesh)
+        self.statistics = find_statistics(self.model)
         self._run = Replay(self._step, backend) if setup.execution.replay else self._step
         compile = setup.execution.compile if setup.execution.traced else None
         square = partial(_weighted_square, backend.norms)

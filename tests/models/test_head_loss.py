@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from myelin.models.loss import ChunkLoss, Head
+from myelin.models.matmul import INPUT, PLAIN, WEIGHT
 
 VOCABULARY = 37
 
@@ -21,11 +24,11 @@ def test_loss_and_gradients_match_torch(scale, compiled):
     head = Head(8, VOCABULARY, tied=True, logits_per_chunk=12 * VOCABULARY)
     if compiled:
         head.chunk_loss.compile(backend="aot_eager", fullgraph=True)
-    ours = head(hidden, targets, weight)
+    ours = head(hidden, targets, SimpleNamespace(weight=weight))
     theirs = cross_entropy(hidden @ weight.T, targets, reduction="sum")
     torch.testing.assert_close(ours, theirs)
     for actual, expected in zip(
-        *(torch.autograd.grad(loss, (hidden, weight)) for loss in (ours, theirs)), strict=True
+        *(torch.autograd.grad(loss / 3, (hidden, weight)) for loss in (ours, theirs)), strict=True
     ):
         assert (actual - expected).norm() < 1e-5 * expected.norm()
 
@@ -33,13 +36,14 @@ def test_loss_and_gradients_match_torch(scale, compiled):
 @torch.no_grad()
 def test_shares_of_the_vocabulary_add_up_to_the_whole():
     hidden, weight, targets = example(1)
-    losses, grads = [], []
-    for first in (0, 20):
-        share = ChunkLoss()
+
+    def run(first, count):
+        share = ChunkLoss(count)
         share.first_id = first
         share.merge = lambda _: (hidden @ weight.T).logsumexp(1, keepdim=True)
-        loss, grad = share(hidden, weight[first : first + 20], targets, True)
-        losses.append(loss)
-        grads.append(grad)
-    whole = ChunkLoss()(hidden, weight, targets, True)
-    torch.testing.assert_close((sum(losses), torch.cat(grads, 1)), whole)
+        rows = PLAIN.cast([weight[first : first + count]], WEIGHT)
+        loss, grad = share(PLAIN.cast([hidden], INPUT), rows, targets, PLAIN)
+        return loss, grad.rows
+
+    losses, grads = zip(run(0, 20), run(20, 17), strict=True)
+    torch.testing.assert_close((sum(losses), torch.cat(grads, 1)), run(0, VOCABULARY))

@@ -65,6 +65,8 @@ class Trial:
     def __init__(self, rig, config):
         self.config, self.world = config, rig.world
         self.setup = setup = decide(config, rig.backend, rig.world, None)
+        if rig.backend.name == "cuda":
+            rig.backend.prepare(setup, config.data.isolate_documents, rig.world, rig.device)
         mesh = Mesh(setup.layout, rig.device, rig.backend.rank_order(setup.layout))
         self.step = TrainStep(setup, config.optimizer, rig.backend, mesh)
         set_starting_weights(config.model, config.seed, self.step.model, resumed=False)

@@ -28,7 +28,15 @@ def second_step(layouts):
 
 
 def test_fp8_gradients_are_near_fp32s_on_every_layout():
-    (exact, _), *alone = run_ranks(1, second_step, ["", "precision=fp8"])[0]
+    (exact, _), *alone = run_ranks(
+        1,
+        second_step,
+        [
+            "",
+            "precision=fp8",
+            "precision=fp8 compile=true train.micro_batch=2 train.recompute=selective",
+        ],
+    )[0]
     layouts = ["parallel.shard=2 train.micro_batch=1", "parallel.tp=2", "parallel.pp=2"]
     layouts.append("parallel.tp=2 compile=true train.recompute=full")
     split = run_ranks(2, second_step, [f"precision=fp8 {layout}" for layout in layouts])[0]

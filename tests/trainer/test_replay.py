@@ -20,10 +20,10 @@ def record_by_tracing(step):
 
 def train(overrides):
     rig = Rig()
-    rig.backend.options, rig.backend.record = ("speed.replay=true",), record_by_tracing
+    rig.backend.options, rig.backend.record = ("replay=true",), record_by_tracing
     runs = []
     for replay in ("false", "true"):
-        trial = rig.build([*overrides.split(), "train.micro_batch=4", f"speed.replay={replay}"])
+        trial = rig.build([*overrides.split(), "train.micro_batch=4", f"replay={replay}"])
         results = [trial.step(trial.share(step), 1e-3 * step) for step in range(1, 7)]
         runs.append(([result.tolist() for result in results], trial.weights()))
     return runs

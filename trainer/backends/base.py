@@ -33,6 +33,8 @@ class Backend:
     gates_on_device = True  # fused optimizers honour `grad_scale` and `found_inf`
     comfortable_share = 0.8  # of memory; the rest is for fragments, buffers and the runtime
     pins_memory = False
+    keeps_weights_resident = False  # it runs the custom operator that this needs
+    has_flex_attention = False
     options: tuple[str, ...] = ()
     compiles_each_op = False  # even in eager mode
     profile_viewer = "open {}/trace.json at https://ui.perfetto.dev"

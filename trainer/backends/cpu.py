@@ -28,6 +28,7 @@ class Cpu(Backend):
     kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
     micro_batch_tokens = 2048
     comfortable_share = 0.45  # a heap that keeps freed memory grows to twice what is in use
+    keeps_weights_resident = True
     options = ("precision=fp8", "optimizer.compact=true")  # for checking them, not for speed
 
     def device_count(self) -> int:

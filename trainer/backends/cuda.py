@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
@@ -34,8 +35,8 @@ _PEAK_TFLOPS = {
 class Cuda(Backend):
     name = "cuda"
     process_group = "cuda:nccl,cpu:gloo"
-    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**29, has_grouped_matmul=True)
-    pins_memory = True
+    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**30, has_grouped_matmul=True)
+    pins_memory = keeps_weights_resident = has_flex_attention = True
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():
@@ -53,6 +54,8 @@ class Cuda(Backend):
     def prepare(
         self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
     ) -> None:
+        if setup.execution.fp8:
+            import_module("...models.kernels.triton_casts", __package__)  # which registers itself
         if setup.execution.flex_attention:
             from ...models.kernels.flex import document_attention
 

@@ -1,0 +1,48 @@
+"""Makes a matrix and casts it to FP8. This is the reference; `triton_casts.py` has the kernel."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return silu(gate) * up
+
+
+def _swiglu_gradient(gate_up: Tensor, grad: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * silu(gate)], 1)
+
+
+def _softmax_gradient(logits: Tensor, log_sum: Tensor, column: Tensor) -> Tensor:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == column
+    return (logits - log_sum).clamp(max=0).exp() - is_target.float()  # padding may exceed the sum
+
+
+_MAKERS = {
+    "join": lambda *parts: torch.cat(parts),
+    "swiglu": _swiglu,
+    "swiglu_gradient": _swiglu_gradient,
+    "softmax_gradient": _softmax_gradient,
+}
+
+
+def reference_cast(
+    making: str, parts: list[Tensor], unit: Tensor, dtype: torch.dtype, rows: bool, columns: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix in multiples of `unit`, its transpose, and its largest magnitude.
+
+    `rows` and `columns` ask for the first two. One that is not asked for is empty.
+    """
+    matrix, limit = _MAKERS[making](*(part.float() for part in parts)), torch.finfo(dtype).max
+    small = (matrix / unit).clamp(-limit, limit).to(dtype)
+    return (
+        small.contiguous() if rows else small.new_empty(0, 0),
+        small.T.contiguous() if columns else small.new_empty(0, 0),
+        matrix.abs().amax(),
+    )
+
+
+cast_to_fp8 = torch.library.custom_op("myelin::cast_to_fp8", reference_cast, mutates_args=())
+cast_to_fp8.register_fake(reference_cast)

@@ -1,0 +1,105 @@
+"""Mixed precision on a rank that shares nothing.
+
+Weights are joined for good and cast once a step, and each matmul adds its weight gradient straight
+to the step's sum. Autograd would cast, round and add anew for every micro-batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models.decoder import Decoder
+from ..models.linear import linear_groups, train_through
+from ..models.matmul import Matmul, Operand, Resident, multiply
+from .wrapping import wrap_forward
+
+
+class ResidentWeights:
+    """Takes over the matrices of a model that is still on the meta device."""
+
+    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.matmuls: list[tuple[Matmul, Resident]] = []
+        self.gradients: list[tuple[nn.Parameter, Tensor]] = []
+        for group in linear_groups(model):
+            matmul = getattr(group[0], "matmul", None) or Matmul()
+            train_through(matmul, group)
+            self._keep(matmul, self._join(group))
+        table, head, tied = model.model.embed_tokens, model.lm_head, model.shape.tied
+        output = self._join([table if tied else head], -head.vocab_size % head.matmul.alignment)
+        self._keep(head.matmul, output)
+        self.table = output if tied else self._join([table])
+        wrap_forward(table, self._look_up)
+
+    def _join(self, modules: Sequence[Any], padding: int = 0) -> Resident:
+        sizes, first = [len(module.weight) for module in modules], modules[0].weight
+        shape = sum(sizes) + padding, first.shape[1]
+        joined = Resident(torch.zeros(shape, dtype=first.dtype, device=self.device))
+        masters, gradients = (
+            t[: sum(sizes)].split(sizes) for t in (joined.master, joined.gradient)
+        )
+        for module, master, gradient in zip(modules, masters, gradients, strict=True):
+            module.weight = nn.Parameter(master)
+            self.gradients.append((module.weight, gradient))
+        return joined
+
+    def _keep(self, matmul: Matmul, resident: Resident) -> None:
+        matmul.resident = resident
+        self.matmuls.append((matmul, resident))
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around a step's micro-batches. Leaves each gradient where autograd would."""
+        for matmul, resident in self.matmuls:
+            resident.is_stale.fill_(True)
+            if resident.master.dtype != self.dtype:  # compact state has no room for FP8 copies
+                resident.working = matmul.cast_master(resident.master, self.dtype)
+        if self.table is not self.matmuls[-1][1]:
+            self.table.gradient.zero_()
+        yield
+        for _, resident in self.matmuls:
+            resident.working = None
+        for weight, gradient in self.gradients:
+            weight.grad = gradient
+
+    def _look_up(self, _whole_table_look_up: object, ids: Tensor) -> Tensor:
+        rows = self.table.master.index_select(0, ids.flatten()).to(self.dtype)
+        if torch.is_grad_enabled():
+            rows.requires_grad_().register_hook(lambda grad: self._add_rows(ids.flatten(), grad))
+        return rows.unflatten(0, ids.shape)
+
+    def _add_rows(self, ids: Tensor, grad: Tensor) -> None:
+        """Sums like tokens first. With one addend for each row, atomics keep the result exact."""
+        ordered = ids.sort().values
+        places = torch.searchsorted(ordered, ids)
+        sums = torch.ops.aten.embedding_dense_backward(grad.float(), places, len(ids), -1, False)
+        self.table.gradient.index_add_(0, ordered, sums.to(self.table.gradient.dtype))
+
+
+@torch.library.custom_op("myelin::add_product", mutates_args=("total", "is_stale"))
+def _add_product(
+    total: Tensor,
+    is_stale: Tensor,
+    rows: Tensor,
+    columns: Tensor,
+    row_unit: Tensor | None,
+    column_unit: Tensor | None,
+) -> None:
+    """Adds `rows @ columns.T` to `total`, or replaces a stale one, which saves clearing it."""
+    keep = 0 if is_stale else 1
+    is_stale.fill_(False)
+    if row_unit is not None:  # FP8 matmuls cannot add to their output
+        left, right = Operand(rows, rows, row_unit), Operand(columns, columns, column_unit)
+        if keep:
+            total.add_(multiply(left, right))
+        else:
+            torch._scaled_mm(
+                rows, columns.T, row_unit, column_unit, out_dtype=total.dtype, out=total
+            )
+    elif total.dtype == rows.dtype or not total.is_cuda:
+        total.addmm_(rows.to(total.dtype), columns.T.to(total.dtype), beta=keep)
+    else:
+        torch.addmm(total, rows, columns.T, total.dtype, beta=keep, out=total)
