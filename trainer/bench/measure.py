@@ -50,11 +50,9 @@ def measure(request: Request, backend: Backend, world: World) -> dict[str, Any]:
 def _time_recipe(job: Job, timer: Timer) -> Result:
     """A window is the training loop itself, with its loading and logging."""
     config, report, setup = job.config, job.report, job.report.setup
-    probes = report.probes
 
     def run(steps: int) -> None:
         config.train.steps = job.status.step + steps
-        report.probes = list(probes)  # each loop adds its own
         train(job)
         if job.stop.agree(save_failed=False):
             raise KeyboardInterrupt
