@@ -3,11 +3,12 @@
 import argparse
 import shlex
 import sys
+import uuid
 from dataclasses import replace
 
 from ..common.errors import UserError
 from ..common.files import cache_root
-from ..trainer.backends.instances import find_instance
+from ..trainer.backends.instances import expected_device
 from ..trainer.config import Config
 from ..trainer.settings.arguments import add_config_arguments, read_config
 from .cluster import slurm
@@ -30,11 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     config = _for_the_nodes(read_config(arguments))
     logs = config.run_dir / "logs"
     pattern = literal_path(logs)
-    code = freeze_code(cache_root() / "code", config.model.implementation)
+    code = cache_root() / "code" / uuid.uuid4().hex
     script = training_script(config, code)
     check_run_folder(config, length_is_known=not config.train.epochs)
     if not arguments.skip_plan:
         _plan(config)
+    freeze_code(code, config.model.implementation)
     if arguments.dry_run:
         print(script, end="")
         return 0
@@ -67,15 +69,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _for_the_nodes(config: Config) -> Config:
     """Names the device, so that a node that has lost its own fails rather than use its CPU."""
-    name = config.cluster.instance
-    if not name:
+    if not config.cluster.instance:
         raise UserError(
             "cluster.instance is not set. Name the nodes' type, as in "
             "cluster.instance=trn2.48xlarge, or use cluster.instance=cpu to try Slurm out."
         )
-    device = "cpu" if name == "cpu" else find_instance(name).chip.device
-    if config.device not in ("auto", device):
-        raise UserError(f"cluster.instance={name} trains on {device}, not device={config.device}.")
+    device, _ = expected_device(config.device, config.cluster.instance)
     folder = replace(config.run, dir=str(config.run_dir.absolute()))
     return replace(config, device=device, run=folder)
 

@@ -1,9 +1,6 @@
 """A copy of a run's code that later edits and upgrades cannot reach."""
 
-import hashlib
 import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...common.errors import UserError
@@ -13,34 +10,22 @@ OWN = "own-code"  # the user's model file, and what it can import from beside it
 INSTALLED = Path(__file__).parents[2]
 
 
-def freeze_code(store: Path, implementation: str) -> Path:
-    """A folder for PYTHONPATH. It is named after its content, so like submissions share it."""
-    files = {Path("myelin/__init__.py"): b""}  # or Python would merge it with the installed code
-    for package in PACKAGES:
-        files |= _read(INSTALLED / package, Path("myelin", package))
-    if (own := implementation.rpartition(":")[0]).endswith(".py"):
-        files |= _read(Path(own).expanduser().resolve().parent, Path(OWN))
-
-    frozen = store / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    if frozen.exists():
-        return frozen
-    draft = store / f".{uuid.uuid4().hex}"
+def freeze_code(frozen: Path, implementation: str) -> None:
+    """Makes `frozen` a new folder for PYTHONPATH."""
     try:
-        for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
-        draft.rename(frozen)
+        for package in PACKAGES:
+            _copy(INSTALLED / package, frozen / "myelin" / package)
+        (frozen / "myelin/__init__.py").touch()  # or Python would merge it with the installed code
+        if (own := implementation.rpartition(":")[0]).endswith(".py"):
+            _copy(Path(own).expanduser().resolve().parent, frozen / OWN)
     except OSError as error:
-        if not frozen.exists():  # else another submission was quicker
-            raise UserError(f"The code cannot be copied: {error}. Check MYELIN_CACHE.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return frozen
+        raise UserError(f"The code cannot be copied: {error}. Check MYELIN_CACHE.") from error
 
 
-def _read(folder: Path, name: Path) -> Iterator[tuple[Path, bytes]]:
+def _copy(folder: Path, copy: Path) -> None:
     """Modules and packages only: a corpus or a virtual environment may lie beside them."""
-    for module in sorted(folder.glob("[!.]*.py")):
-        yield name / module.name, module.read_bytes()
-    for marker in sorted(folder.glob("*/__init__.py")):
-        yield from _read(marker.parent, name / marker.parent.name)
+    copy.mkdir(parents=True)
+    for module in folder.glob("[!.]*.py"):
+        shutil.copyfile(module, copy / module.name)
+    for marker in folder.glob("*/__init__.py"):
+        _copy(marker.parent, copy / marker.parent.name)

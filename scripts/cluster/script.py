@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...common.errors import UserError
 from ...common.files import cache_root
-from ...trainer.backends.instances import find_instance
+from ...trainer.backends.instances import expected_device
 from ...trainer.config import Config
 from ...trainer.settings.cluster import ClusterConfig
 from ...trainer.settings.compose import to_yaml
@@ -101,9 +101,7 @@ def _script(
     code: Path,
 ) -> str:
     options = options | {"account": config.cluster.account, "mem": 0, "open-mode": "append"}
-    exports = {"MYELIN_CACHE": str(cache_root())} | exports
-    if (code / OWN).exists():
-        exports["MYELIN_OWN_CODE"] = str(code / OWN)
+    exports = {"MYELIN_CACHE": str(cache_root()), "MYELIN_OWN_CODE": str(code / OWN)} | exports
     words = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return _SCRIPT.format(
         directives="\n".join(map(_directive, [*words, "--exclusive", "--requeue", *extra])),
@@ -125,9 +123,9 @@ def _directive(option: str) -> str:
 
 def _device_environment(cluster: ClusterConfig) -> dict[str, str]:
     """Naming the provider and the network turns a fallback to TCP into an error."""
-    if cluster.instance in (None, "cpu"):
+    _, instance = expected_device("auto", cluster.instance)
+    if not instance:
         return {}
-    instance = find_instance(cluster.instance)
     if instance.chip.device == "neuron":
         efa = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
         return efa if instance.efa_gbit_per_s else {}  # a pipeline uses EFA even on one node

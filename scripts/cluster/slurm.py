@@ -42,9 +42,8 @@ def nodes() -> list[str]:
 
 
 def address(node: str) -> str:
-    return _insist(
-        "sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%o"
-    ).split()[0]
+    command = ["sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%o"]
+    return _insist(*command).split()[0]  # a line for each partition that it is in
 
 
 def is_running() -> bool:
@@ -61,9 +60,8 @@ def requeue(without: list[str]) -> None:
 
 
 def _job_field(field: str) -> str:
-    return _insist(
-        "squeue", "--noheader", "--states=all", f"--jobs={job_id()}", f"--format={field}"
-    )
+    job = f"--jobs={job_id()}"
+    return _insist("squeue", "--noheader", "--states=all", job, f"--format={field}")
 
 
 def _insist(*command: str) -> str:

@@ -148,10 +148,9 @@ def test_the_frozen_code_is_what_runs_and_edits_do_not_reach_it(monkeypatch):
     Path("checkout/data/corpus.jsonl").touch()
     edited = Path("checkout/common/errors.py")
     edited.write_text("VERSION = 1")
-    first = freeze.freeze_code(Path("store"), "auto")
-    assert freeze.freeze_code(Path("store"), "auto") == first
+    first = Path("frozen")
+    freeze.freeze_code(first, "auto")
     edited.write_text("VERSION = 2")
-    assert freeze.freeze_code(Path("store"), "auto") != first
 
     probe = "from myelin.common.errors import VERSION; print(VERSION)"
     assert (
