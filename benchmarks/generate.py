@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from myelin.data.tokenizer import load_tokenizer
-from myelin.models.decoding import start_reading
 from myelin.models.sampling import Sampling
 from myelin.trainer.saved.comparison import PROMPT
-from myelin.trainer.saved.loaded import open_saved
+from myelin.trainer.saved.loaded import Saved
 
 
 def main() -> None:
@@ -23,7 +22,7 @@ def main() -> None:
 
     (prompt,), count = load_tokenizer(arguments.model).encode([PROMPT]), arguments.tokens
     length = len(prompt) + count
-    ours = open_saved(arguments.model).load(length, torch.device("cpu"))
+    ours = Saved(arguments.model).load(length, torch.device("cpu"))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     theirs.generation_config = transformers.GenerationConfig(max_new_tokens=count)
 
@@ -32,7 +31,7 @@ def main() -> None:
         return ids[0, len(prompt) :].tolist()
 
     contenders = {
-        "myelin": lambda: list(Sampling().continuation(start_reading(ours, length), prompt, count)),
+        "myelin": lambda: list(Sampling().continuation(ours, prompt, count)),
         "transformers, dynamic cache": lambda: generate_theirs("dynamic"),
         "transformers, static cache": lambda: generate_theirs("static"),
     }

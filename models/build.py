@@ -1,9 +1,9 @@
 """Builds the model that a `model` section describes, without allocating its weights."""
 
-from collections.abc import Mapping
+import shlex
 from typing import Any
 
-from ..common.errors import UserError
+from ..common.errors import UserError, suggest
 from . import own
 from .base import Model, parameters_on_meta
 from .config import ModelConfig
@@ -13,60 +13,63 @@ from .formats import hub
 from .formats.record import Blueprint, read_record
 from .kernels.choice import Kernels
 from .lora import add_adapters
-from .lora_config import LoraConfig
 from .mlp import Mlp
-from .shape import NotNative, read_shape, refuse_unknown_fields
+from .shape import native_lacks, read_field, read_shape, stated_and_known
 from .wrapped import Wrapped
 
 
 def build_model(config: ModelConfig, seq_len: int, kernels: Kernels, vocab_size: int) -> Model:
     """`vocab_size` is the tokenizer's, and serves an inline config that states none."""
-    model = assemble(read_blueprint(config, seq_len, vocab_size), seq_len, kernels, config.lora)
+    model = assemble(read_blueprint(config, seq_len, vocab_size), seq_len, kernels)
     if isinstance(model, Wrapped) and model.longest and seq_len > model.longest:
         raise UserError(
             f"data.seq_len={seq_len} is more than the model's {model.longest} positions. "
             f"Use {model.longest} or less."
         )
+    if config.lora.rank:
+        add_adapters(model, config.lora)
     return model
 
 
 def read_blueprint(config: ModelConfig, seq_len: int, vocab_size: int) -> Blueprint:
     source, choice = config.config or config.pretrained or {}, config.implementation
-    if not isinstance(source, str | dict):
-        raise UserError(f"model.config={source} must be a Hub id, a folder or a mapping of fields.")
-    if isinstance(source, str) and (record := read_record(source)):
-        if choice == "auto":
-            return own.vouched(record.blueprint, choice, source)
-        fields = record.blueprint.fields
-    elif isinstance(source, str):
-        fields = hub.read_config(source)
-    else:
+    if isinstance(source, dict):
         fields = {"vocab_size": vocab_size} | source
+    elif not isinstance(source, str):
+        raise UserError(f"model.config={source} must be a Hub id, a folder or a mapping of fields.")
+    elif record := read_record(source):
+        fields, recorded = record.blueprint.fields, record.blueprint.implementation
+        # A run folder may be someone else's, so the class in its record is never imported unasked.
+        if ":" not in choice and recorded not in ("native", "transformers"):
+            raise UserError(
+                f"{source} was trained with the class {recorded}. If you trust that code, add "
+                f"--implementation {shlex.quote(recorded)}, or to train, set model.implementation."
+            )
+        if choice == "auto":
+            choice = recorded
+        elif config.pretrained == source and ":" not in choice and choice != recorded:
+            raise UserError(
+                f"{source} holds the weights of the {recorded} implementation. For {choice}, "
+                "export the run and start from that folder."
+            )
+    else:
+        fields = hub.read_config(source)
 
     if ":" in choice:
         offered = {"vocab_size": vocab_size, "seq_len": seq_len}
         return Blueprint(offered | fields, own.absolute(choice))
-    if "model_type" not in fields:
+    if not isinstance(fields.get("model_type"), str):
         raise UserError("The model's config has no model_type. Set it, as in llama.")
     if isinstance(source, dict):
-        _refuse_unknown_fields(fields)
+        _refuse_slips(fields)
     if choice == "auto":
-        choice = "transformers" if native_lacks(fields) else "native"
+        is_native = fields["model_type"] == "mlp" or not native_lacks(fields)
+        choice = "native" if is_native else "transformers"
     return Blueprint(fields, choice)
 
 
-def native_lacks(fields: Mapping[str, Any]) -> list[str]:
-    try:
-        if fields.get("model_type") != "mlp":
-            read_shape(fields)
-    except NotNative as refusal:
-        return refusal.lacks
-    return []
-
-
-def assemble(
-    blueprint: Blueprint, seq_len: int, kernels: Kernels, lora: LoraConfig | None = None
-) -> Model:
+def assemble(blueprint: Blueprint, seq_len: int = 1, kernels: Kernels | None = None) -> Model:
+    """The model alone, without adapters."""
     fields = blueprint.fields
     with parameters_on_meta():
         if blueprint.implementation == "transformers":
@@ -78,26 +81,26 @@ def assemble(
         elif blueprint.implementation != "native":
             model = own.build_own(blueprint.implementation, fields)
         elif fields["model_type"] == "mlp":
-            model = Mlp(fields["hidden_size"], fields["num_hidden_layers"])
+            model = Mlp(read_field(fields, "hidden_size"), read_field(fields, "num_hidden_layers"))
         else:
-            model = Decoder(read_shape(fields), seq_len, kernels)
+            model = Decoder(read_shape(fields), seq_len, kernels or Kernels())
             model.description = f"native {model.description}"
-        add_adapters(model, lora or LoraConfig())
     model.blueprint = blueprint
     return model
 
 
-def _refuse_unknown_fields(fields: Mapping[str, Any]) -> None:
-    """In a config that the user typed, a field of no meaning is a slip."""
-    if fields["model_type"] in FAMILIES:
-        refuse_unknown_fields(fields)
-    elif fields["model_type"] == "mlp":
-        sizes = {name: size for name, size in fields.items() if name != "model_type"}
-        if sizes.keys() != {"vocab_size", "hidden_size", "num_hidden_layers"} or not all(
-            type(size) is int and size > 0 for size in sizes.values()
-        ):
-            raise UserError("The MLP takes hidden_size and num_hidden_layers, both 1 or more.")
+def _refuse_slips(fields: dict[str, Any]) -> None:
+    """In a config that the user typed, a field of no meaning leaves the intended one unset."""
+    kind = fields["model_type"]
+    if kind == "mlp":
+        known = {"model_type", "vocab_size", "hidden_size", "num_hidden_layers"}
+    elif kind in FAMILIES:
+        fields, known = stated_and_known(fields)
     else:
-        from . import general
+        from .general import known_fields
 
-        general.refuse_unknown_fields(fields)
+        known = known_fields(fields)
+    for name in sorted(fields.keys() - known):
+        raise UserError(
+            f"model.config has no field '{name}' for model_type={kind}. {suggest(name, known)}"
+        )

@@ -15,12 +15,12 @@ from .layers import Attention
 from .rope import rotate
 from .wrapped import Wrapped
 
-# Takes the tokens that follow those it has seen, and returns the logits of the next, on the host.
-Reader = Callable[[list[int]], Tensor]
 
+def start_reading(model: Model, capacity: int) -> Callable[[list[int]], Tensor]:
+    """A function that takes further tokens, and returns the logits of the next, on the host.
 
-def start_reading(model: Model, capacity: int) -> Reader:
-    """For one sequence of at most `capacity` tokens. A native model can do nothing else after."""
+    It reads one sequence of at most `capacity` tokens. A native model can do nothing else after.
+    """
     if isinstance(model, Decoder):
         return _NativeReader(model, capacity)
     if isinstance(model, Wrapped):

@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any
@@ -15,10 +15,9 @@ import transformers
 from torch import Tensor, nn
 from transformers import conversion_mapping, core_model_loading, masking_utils
 
-from ..common.errors import UserError, suggest
-from .base import parameters_on_meta
-from .formats.stored import Stored, Weights
-from .wrapped import PREFIX, Wrapped, blocks_of
+from ..common.errors import UserError
+from .formats.stored import Stored, Weights, block_of
+from .wrapped import PREFIX, Wrapped, seeded
 
 # The styles of a `transformers` TP plan, by the dimension of the weight that each splits.
 _SPLITS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
@@ -112,31 +111,28 @@ class General(Wrapped):
         return sizes
 
     def drawn(self, seed: int) -> Weights:
-        """`transformers`' own initialisation, of one block at a time."""
-        with parameters_on_meta():
-            net: Any = self.construct()
-        blocks = set(blocks_of(net))
-        owners = {
-            f"{path}.{name}": path
-            for path, block in net.named_modules()
-            if block in blocks
-            for name in block.state_dict()
-        }
+        """As `transformers` builds the model, which it does again for each block alone."""
+
+        def construct(kept: Container[int | None]) -> tuple[nn.Module, dict[nn.Module, int]]:
+            """Layers are numbered as they get their first weight, when they have no name yet."""
+            numbers = {}
+
+            def place(layer: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+                is_kept = numbers.setdefault(layer, len(numbers)) in kept
+                return weight if is_kept or weight.is_meta else nn.Parameter(weight.to("meta"))
+
+            with nn.modules.module.register_module_parameter_registration_hook(place):
+                return self.construct(), numbers
+
+        net, numbers = construct(kept=())
+        layers = [(block_of(f"{path}."), numbers.get(part)) for path, part in net.named_modules()]
 
         @lru_cache(1)
-        def draw(owner: str) -> dict[str, Tensor]:
-            own = {n: p for n, p in net.named_parameters() if owners.get(n, "") == owner}
-            drawn = {n: nn.Parameter(torch.zeros(p.shape)) for n, p in own.items()}
-            for module in net.get_submodule(owner).modules():
-                module._is_hf_initialized = False
-            _swap(own, drawn)
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(zlib.crc32(f"{seed} {owner}".encode()))
-                net.initialize_weights()
-            _swap(own, drawn)
-            return dict(net.named_buffers()) | {name: p.detach() for name, p in drawn.items()}
+        def draw(block: str) -> dict[str, Tensor]:
+            with seeded(zlib.crc32(f"{seed} {block}".encode())):
+                return construct([n for own, n in layers if own == block])[0].state_dict()
 
-        return self.computed(lambda name: draw(owners.get(name, ""))[name])
+        return self.computed(lambda name: draw(block_of(name))[name])
 
     def from_disk(self, on_disk: Weights) -> Weights:
         """Follows `transformers`' own rules, which rename tensors and fuse those of experts."""
@@ -185,7 +181,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
         raise UserError("The model is quantized. Use a 16 or 32-bit copy of it.")
     config_class = _config_class(fields)
     try:
-        config = config_class.from_dict(copy.deepcopy(dict(fields)))
+        # JSON has no infinity, so files spell it otherwise. This also copies the fields.
+        config = config_class.from_dict(config_class._decode_special_floats(dict(fields)))
     except Exception as error:  # validators raise classes of their own
         raise UserError(f"transformers refuses the model's config: {error}") from error
     may_be_encoder = config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -194,18 +191,17 @@ def read_config(fields: Mapping[str, Any]) -> Any:
     return config
 
 
-def refuse_unknown_fields(fields: Mapping[str, Any]) -> None:
-    """`transformers` would keep a mistyped field, and use its default for the intended one."""
+def known_fields(fields: Mapping[str, Any]) -> set[str]:
     config_class = _config_class(fields)
     known = {*config_class().to_dict(), *config_class.attribute_map}
     if "rope_parameters" in known:
         known |= {"rope_theta", "rope_scaling", "partial_rotary_factor"}
-    known |= {*inspect.signature(config_class).parameters, "torch_dtype", "output_router_logits"}
-    for name in sorted(fields.keys() - known):
-        raise UserError(
-            f"model.config has no field '{name}' for model_type={fields['model_type']}. "
-            f"{suggest(name, known)}"
-        )
+    return {
+        *known,
+        *inspect.signature(config_class).parameters,
+        "torch_dtype",
+        "output_router_logits",
+    }
 
 
 def _config_class(fields: Mapping[str, Any]) -> Any:
@@ -232,9 +228,3 @@ def _construct(config: Any) -> nn.Module:
     return transformers.AutoModelForCausalLM.from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
-
-
-def _swap(left: Mapping[str, Tensor], right: Mapping[str, Tensor]) -> None:
-    """In place, so that tied parameters stay tied."""
-    for name, tensor in left.items():
-        torch.utils.swap_tensors(tensor, right[name])

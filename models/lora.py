@@ -3,14 +3,12 @@
 PEFT's own layers would rename the base weights, and hide them from `tp_plan`.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..common.errors import UserError, suggest
 from .base import Model, Normal
-from .lora_config import LoraConfig
+from .config import LoraConfig
 
 _ROUTERS = (".gate", ".router")
 
@@ -20,8 +18,7 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: nn.Module, config: LoraConfig) -> None:
         super().__init__()
-        self.scale = config.scale
-        self.transposed = not isinstance(base, nn.Linear)  # GPT-2 stores [inputs, outputs]
+        self.scale, self.transposed = config.scale, is_transposed(base)
         self.weight, self.bias = base.get_parameter("weight"), base._parameters["bias"]
         outputs, inputs = self.weight.shape[:: -1 if self.transposed else 1]
         self.lora_A = nn.Parameter(self.weight.new_empty(config.rank, inputs))
@@ -31,16 +28,9 @@ class LoraLinear(nn.Module):
         base = linear(x, self.weight.T if self.transposed else self.weight, self.bias)
         return base + linear(linear(x, self.lora_A) * self.scale, self.lora_B)
 
-    def update(self, a: Tensor, b: Tensor, region: tuple[slice, ...] = ()) -> Tensor:
-        """What trained values of `lora_A` and `lora_B` add to `weight[region]`."""
-        left, right = (a.T, b.T) if self.transposed else (b, a)
-        return self.scale * left[region[:1]] @ right[:, *region[1:]]
-
 
 def add_adapters(model: Model, config: LoraConfig) -> None:
-    """Freezes the model and gives the chosen layers an adapter each. With no rank, does nothing."""
-    if not config.rank:
-        return
+    """Freezes the model and gives the chosen layers an adapter each."""
     model.requires_grad_(False)
     initial, of_base = {}, model.initial
     for name, layer in _chosen_layers(model, config.targets).items():
@@ -53,31 +43,13 @@ def add_adapters(model: Model, config: LoraConfig) -> None:
     model.description += f"; LoRA of rank {config.rank} trains {trained:,} weights"
 
 
-def adapted_layers(model: nn.Module) -> dict[str, LoraLinear]:
-    return {name: part for name, part in model.named_modules() if isinstance(part, LoraLinear)}
-
-
 def is_adapter(name: str) -> bool:
     """Whether a parameter is an adapter's, which no pretrained model has."""
     return name.endswith((".lora_A", ".lora_B"))
 
 
-def merge(
-    model: nn.Module,
-    name: str,
-    base: Tensor,
-    read: Callable[[str], Tensor],
-    region: tuple[slice, ...] = (),
-) -> Tensor:
-    """`base` is `region` of the parameter `name`. Adds its adapter, if it has one, in fp32.
-
-    `read` gives a whole trained parameter by name.
-    """
-    path, _, kind = name.rpartition(".")
-    layer = model.get_submodule(path)
-    if kind != "weight" or not isinstance(layer, LoraLinear):
-        return base
-    return base.float() + layer.update(read(f"{path}.lora_A"), read(f"{path}.lora_B"), region)
+def is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's, which stores [inputs, outputs]
 
 
 def _chosen_layers(model: Model, targets: list[str] | None) -> dict[str, nn.Module]:
@@ -86,7 +58,7 @@ def _chosen_layers(model: Model, targets: list[str] | None) -> dict[str, nn.Modu
         name: part
         for name, part in model.named_modules()
         # By exact type: a subclass may compute something else, which an adapter would replace.
-        if part in in_blocks and (type(part) is nn.Linear or type(part).__name__ == "Conv1D")
+        if part in in_blocks and (type(part) is nn.Linear or is_transposed(part))
     }
     if not layers:
         raise UserError("This model has no linear layer to adapt. Use model.lora.rank=0.")

@@ -13,8 +13,7 @@ from torch import nn
 
 from ..common.errors import UserError
 from .base import Model
-from .formats.record import Blueprint
-from .wrapped import Wrapped
+from .wrapped import PREFIX, Wrapped
 
 
 def build_own(reference: str, fields: Mapping[str, Any]) -> Model:
@@ -29,23 +28,18 @@ def build_own(reference: str, fields: Mapping[str, Any]) -> Model:
         raise UserError(f"model.config does not suit {reference}: {error}.") from error
     if not issubclass(own_class, Model):
         construct = partial(own_class, **arguments)
-        return Wrapped(construct, fields["vocab_size"], longest=arguments.get("seq_len"))
-    model = own_class(**arguments)
-    model.description = getattr(model, "description", own_class.__name__)
-    model.vocab_size = model.vocab_size or fields["vocab_size"]
+        model = Wrapped(construct, fields["vocab_size"], longest=arguments.get("seq_len"))
+    else:
+        model = own_class(**arguments)
+        model.description = getattr(model, "description", own_class.__name__)
+        model.vocab_size = model.vocab_size or fields["vocab_size"]
+    for name, part in model.named_modules():
+        if getattr(part, "track_running_stats", False):
+            raise UserError(
+                f"{reference} keeps running statistics in {name.removeprefix(PREFIX)}. They would "
+                "differ between ranks, and no checkpoint holds them. Use LayerNorm or RMSNorm."
+            )
     return model
-
-
-def vouched(recorded: Blueprint, named: str, run: str) -> Blueprint:
-    """A run folder may be someone else's, so the class in its record is never imported unasked."""
-    if ":" in named:
-        return Blueprint(recorded.fields, absolute(named))
-    if recorded.implementation not in ("native", "transformers"):
-        raise UserError(
-            f"{run} was trained with the class {recorded.implementation}. If you trust that code, "
-            "name it: with model.implementation to train, otherwise with --implementation."
-        )
-    return recorded
 
 
 def absolute(reference: str) -> str:

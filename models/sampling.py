@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .decoding import Reader
+from .base import Model
+from .decoding import start_reading
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
 
-    def continuation(self, read: Reader, prompt: list[int], count: int) -> Iterator[int]:
+    def continuation(self, model: Model, prompt: list[int], count: int) -> Iterator[int]:
+        read = start_reading(model, len(prompt) + count)
         random = torch.Generator().manual_seed(self.seed)
         ids, unread = list(prompt), prompt
         for _ in range(count):
@@ -43,7 +45,6 @@ class Sampling:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
         if self.top_p < 1:
             shares, order = logits.softmax(0).sort(descending=True)
-            logits = logits.index_fill(
-                0, order[1:][shares.cumsum(0)[:-1] >= self.top_p], -torch.inf
-            )
+            beyond = order[1:][shares.cumsum(0)[:-1] >= self.top_p]
+            logits = logits.index_fill(0, beyond, -torch.inf)
         return logits

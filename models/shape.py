@@ -3,12 +3,12 @@
 Every field is implemented, or known to leave the computation alone, or reported as lacking.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..common.errors import UserError, suggest
-from .families import FAMILIES, SHARED_DEFAULTS, Family
+from ..common.errors import UserError
+from .families import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,6 @@ class Shape:
     experts: Experts | None = None
 
 
-class NotNative(UserError):
-    """The native decoder does not implement the config's `lacks`."""
-
-    def __init__(self, lacks: Iterable[str]) -> None:
-        self.lacks = list(lacks)
-        super().__init__(f"The native decoder does not implement {', '.join(self.lacks)}.")
-
-
 _REQUIRED = {
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     "num_attention_heads",
@@ -62,42 +54,40 @@ _INERT = {
     *("output_router_logits", "max_window_layers", "is_llama_config", "transformers.js_config"),
     *("_attn_implementation_autoset", "unsloth_fixed", "unsloth_version"),
 }
-# The values at which a feature that we lack is switched off.
-_SWITCHED_OFF = {
-    "attention_dropout": (0, None),
-    "partial_rotary_factor": (1, None),
-    "rope_interleaved": (False,),
-    "use_mrope": (False,),
-    "decoder_sparse_step": (1,),
-    "mlp_only_layers": ([], None),
-}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-# By type: the parameters that it needs, and those that it may have.
-_ROPES = {
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (_ORIGINAL_LENGTH,)),
-    "yarn": (
-        ("factor",),
-        (
-            *(_ORIGINAL_LENGTH, "attention_factor", "mscale", "mscale_all_dim"),
-            *("beta_fast", "beta_slow", "truncate"),
-        ),
-    ),
+_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")  # these have no default
+_YARN = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate")
+_ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": (*_FACTORS, _ORIGINAL_LENGTH),
+    "yarn": ("factor", *_YARN, _ORIGINAL_LENGTH),
+}
+# Fields that are implemented only at these values.
+_ONLY = {
+    "attention_dropout": [0],
+    "partial_rotary_factor": [1],
+    "rope_scaling.partial_rotary_factor": [1],
+    "rope_scaling.rope_type": list(_ROPE_FIELDS),
+    "rope_interleaved": [False],
+    "use_mrope": [False],
+    "decoder_sparse_step": [1],
+    "mlp_only_layers": [[]],
+}
+_KINDS = {
+    int: ("a whole number above 0", lambda value: type(value) is int and value > 0),
+    float: ("a number, and not negative", lambda value: type(value) in (int, float) and value >= 0),
+    bool: ("true or false", lambda value: value in (True, False, None)),
 }
 
 
 def read_shape(given: Mapping[str, Any]) -> Shape:
-    if given.get("model_type") not in FAMILIES:
-        raise NotNative([f"model_type={given.get('model_type')}"])
-    family = FAMILIES[given["model_type"]]
-    fields = {**SHARED_DEFAULTS, **family.defaults, **given}
-    if lacks := _lacks(fields, family):
-        raise NotNative(lacks)
-
-    width, heads = _size(fields, "hidden_size"), _size(fields, "num_attention_heads")
-    kv_heads = _size(fields, "num_key_value_heads", heads)
-    head_dim = _size(fields, "head_dim", width // heads)
+    if lacks := native_lacks(given):
+        raise UserError(f"The native decoder does not implement {', '.join(lacks)}.")
+    family, fields = FAMILIES[given["model_type"]], _with_defaults(given)
+    width, heads = read_field(fields, "hidden_size"), read_field(fields, "num_attention_heads")
+    kv_heads = read_field(fields, "num_key_value_heads", default=heads)
+    head_dim = read_field(fields, "head_dim", default=width // heads)
     if heads % kv_heads:
         raise UserError(
             f"The model's num_key_value_heads, {kv_heads}, must divide its "
@@ -108,43 +98,58 @@ def read_shape(given: Mapping[str, Any]) -> Shape:
             f"The model's heads must have an even width, not {fields['head_dim'] or width / heads}."
             " Change hidden_size, num_attention_heads or head_dim."
         )
-    attention_bias = _switch(fields, "attention_bias")
+    rope, attention_bias = _rope(fields), read_field(fields, "attention_bias", bool)
+    for name in ("rope_theta", *_ROPE_FIELDS[rope["rope_type"]]):
+        if name in ("rope_theta", _ORIGINAL_LENGTH, *_FACTORS) and not read_field(
+            rope, name, float
+        ):
+            raise UserError(f"The model's {name} must be more than 0.")
     return Shape(
         family=fields["model_type"],
-        vocab_size=_size(fields, "vocab_size"),
+        vocab_size=read_field(fields, "vocab_size"),
         width=width,
-        depth=_size(fields, "num_hidden_layers"),
+        depth=read_field(fields, "num_hidden_layers"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        ffn_width=_size(fields, "intermediate_size"),
-        norm_eps=_number(fields, "rms_norm_eps"),
-        rope=_checked_rope(fields),
-        tied=_switch(fields, "tie_word_embeddings"),
-        init_std=_number(fields, "initializer_range"),
+        ffn_width=read_field(fields, "intermediate_size"),
+        norm_eps=read_field(fields, "rms_norm_eps", float),
+        rope=rope,
+        tied=read_field(fields, "tie_word_embeddings", bool),
+        init_std=read_field(fields, "initializer_range", float),
         activation=family.activation,
         qkv_bias=family.qkv_bias or attention_bias,
         output_bias=attention_bias,
-        ffn_bias=_switch(fields, "mlp_bias"),
+        ffn_bias=read_field(fields, "mlp_bias", bool),
         qk_norm=family.qk_norm,
         window=_windows(fields).pop(),
         experts=_experts(fields) if "num_experts" in family.defaults else None,
     )
 
 
-def refuse_unknown_fields(given: Mapping[str, Any]) -> None:
-    """For a config that the user typed, where a field of no meaning is a slip."""
-    if family := FAMILIES.get(given.get("model_type", "")):
-        rope = _rope(SHARED_DEFAULTS | dict(given))
-        groups = [("model.config", given, _known_fields(family))]
-        if rope["rope_type"] in _ROPES:
-            groups.append((f"{rope['rope_type']} RoPE", rope, _known_rope_fields(rope)))
-        for owner, names, known in groups:
-            for name in sorted(names.keys() - known):
-                raise UserError(
-                    f"{owner} has no field '{name}' for model_type={given['model_type']}. "
-                    f"{suggest(name, known)}"
-                )
+def native_lacks(given: Mapping[str, Any]) -> list[str]:
+    """What the config asks for and the decoder does not implement."""
+    if not (family := FAMILIES.get(given["model_type"])):
+        return [f"model_type={given['model_type']}"]
+    stated, known = stated_and_known(given)
+    only = _ONLY | {"hidden_act": [family.activation]}
+    lacks = [
+        name if isinstance(value, Mapping | list) else f"{name}={value}"
+        for name, value in stated.items()
+        if value is not None and (value not in only[name] if name in only else name not in known)
+    ]
+    if not lacks and len(_windows(_with_defaults(given))) > 1:
+        return ["a sliding window on only some layers"]
+    return lacks
+
+
+def stated_and_known(given: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The config's fields, RoPE's as `rope_scaling.NAME`, and the names that its family has."""
+    rope = _rope(_with_defaults(given))
+    of_rope = ("rope_theta", *_ROPE_FIELDS.get(rope["rope_type"], rope))
+    known = {*_REQUIRED, *_INERT, *_ONLY, "hidden_act", *FAMILIES[given["model_type"]].defaults}
+    stated = {**given, **{f"rope_scaling.{name}": value for name, value in rope.items()}}
+    return stated, known | {f"rope_scaling.{name}" for name in of_rope}
 
 
 def spelled_out(given: Mapping[str, Any], trained_length: int) -> dict[str, Any]:
@@ -152,8 +157,7 @@ def spelled_out(given: Mapping[str, Any], trained_length: int) -> dict[str, Any]
 
     Servers refuse text longer than `max_position_embeddings`, so that covers `trained_length`.
     """
-    shape, family = read_shape(given), FAMILIES[given["model_type"]]
-    fields = {**SHARED_DEFAULTS, **family.defaults, **given}
+    shape, fields = read_shape(given), _with_defaults(given)
     rope = dict(shape.rope)
     fields |= {
         "hidden_act": shape.activation,
@@ -165,38 +169,11 @@ def spelled_out(given: Mapping[str, Any], trained_length: int) -> dict[str, Any]
     }
     if shape.experts:
         fields["num_experts"] = shape.experts.count
-    for other_form in ("rope_parameters", "num_local_experts"):
-        fields.pop(other_form, None)
-    return fields
+    return {n: v for n, v in fields.items() if n not in ("rope_parameters", "num_local_experts")}
 
 
-def _known_fields(family: Family) -> set[str]:
-    return {*_REQUIRED, *SHARED_DEFAULTS, *family.defaults, *_INERT, *_SWITCHED_OFF, "hidden_act"}
-
-
-def _known_rope_fields(rope: Mapping[str, Any]) -> set[str]:
-    needed, optional = _ROPES[rope["rope_type"]]
-    return {"rope_type", "rope_theta", "partial_rotary_factor", *needed, *optional}
-
-
-def _lacks(fields: Mapping[str, Any], family: Family) -> list[str]:
-    def unmet(values: Mapping[str, Any], known: set[str]) -> list[str]:
-        allowed = _SWITCHED_OFF | {"hidden_act": (family.activation,)}
-        return [
-            name if isinstance(value, Mapping | list) else f"{name}={value}"
-            for name, value in values.items()
-            if (value not in allowed[name] if name in allowed else name not in known)
-            and value is not None
-        ]
-
-    lacks, rope = unmet(fields, _known_fields(family)), _rope(fields)
-    if rope["rope_type"] in _ROPES:
-        lacks += [f"RoPE's {lack}" for lack in unmet(rope, _known_rope_fields(rope))]
-    else:
-        lacks.append(f"rope_type={rope['rope_type']}")
-    if not lacks and len(_windows(fields)) > 1:
-        lacks.append("a sliding window on only some layers")
-    return lacks
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**FAMILIES[given["model_type"]].defaults, **given}
 
 
 def _rope(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -204,18 +181,10 @@ def _rope(fields: Mapping[str, Any]) -> dict[str, Any]:
     stated = fields["rope_scaling"] or fields["rope_parameters"] or {}
     if not isinstance(stated, Mapping):
         raise UserError(f"The model's RoPE scaling must be a mapping of fields, not {stated!r}.")
-    rope = {"rope_theta": fields["rope_theta"], **stated}
-    return {"rope_type": rope.pop("type", "default")} | rope
-
-
-def _checked_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
-    rope = {name: value for name, value in _rope(fields).items() if value is not None}
-    needed, optional = _ROPES[rope["rope_type"]]
-    if _ORIGINAL_LENGTH in optional:
-        rope.setdefault(_ORIGINAL_LENGTH, _size(fields, "max_position_embeddings"))
-    for name in ("rope_theta", *needed):
-        if not _number(rope, name):
-            raise UserError(f"The model's {name} must be more than 0.")
+    rope = {name: value for name, value in stated.items() if value is not None}
+    rope = {"rope_type": rope.pop("type", "default"), "rope_theta": fields["rope_theta"]} | rope
+    if _ORIGINAL_LENGTH in _ROPE_FIELDS.get(rope["rope_type"], ()):
+        rope.setdefault(_ORIGINAL_LENGTH, fields["max_position_embeddings"])
     return rope
 
 
@@ -223,18 +192,18 @@ def _windows(fields: Mapping[str, Any]) -> set[int | None]:
     """The windows of the layers. None stands for full attention."""
     if fields.get("sliding_window") is None or not fields.get("use_sliding_window", True):
         return {None}
-    window = _size(fields, "sliding_window")
+    window = read_field(fields, "sliding_window")
     if "layer_types" not in FAMILIES[fields["model_type"]].defaults:
         return {window}
     if fields["layer_types"]:
         return {window if kind == "sliding_attention" else None for kind in fields["layer_types"]}
-    layers = range(_size(fields, "num_hidden_layers"))
+    layers = range(read_field(fields, "num_hidden_layers"))
     return {window if layer >= fields["max_window_layers"] else None for layer in layers}
 
 
 def _experts(fields: Mapping[str, Any]) -> Experts:
-    count = _size(fields, "num_local_experts", _size(fields, "num_experts"))
-    active = _size(fields, "num_experts_per_tok")
+    count = read_field(fields, "num_local_experts", default=read_field(fields, "num_experts"))
+    active = read_field(fields, "num_experts_per_tok")
     if active > count:
         raise UserError(
             f"The model's num_experts_per_tok, {active}, is more than its num_experts, {count}."
@@ -242,32 +211,16 @@ def _experts(fields: Mapping[str, Any]) -> Experts:
     return Experts(
         count,
         active,
-        width=_size(fields, "moe_intermediate_size"),
-        normalize=_switch(fields, "norm_topk_prob"),
-        balance=_number(fields, "router_aux_loss_coef"),
+        width=read_field(fields, "moe_intermediate_size"),
+        normalize=read_field(fields, "norm_topk_prob", bool),
+        balance=read_field(fields, "router_aux_loss_coef", float),
     )
 
 
-def _size(fields: Mapping[str, Any], name: str, default: int | None = None) -> int:
+def read_field(fields: Mapping[str, Any], name: str, kind: type = int, default: Any = None) -> Any:
     value = default if fields.get(name) is None else fields[name]
-    if type(value) is not int or value < 1:
-        raise _invalid(name, value, "a whole number above 0")
-    return value
-
-
-def _number(fields: Mapping[str, Any], name: str) -> float:
-    value = fields.get(name)
-    if not isinstance(value, int | float) or not value >= 0:
-        raise _invalid(name, value, "a number, and not negative")
-    return float(value)
-
-
-def _switch(fields: Mapping[str, Any], name: str) -> bool:
-    if fields.get(name) not in (True, False, None):
-        raise _invalid(name, fields[name], "true or false")
-    return bool(fields.get(name))
-
-
-def _invalid(name: str, value: Any, wanted: str) -> UserError:
-    found = "is missing" if value is None else f"is {value!r}"
-    return UserError(f"The model's {name} {found}. It must be {wanted}.")
+    wanted, is_valid = _KINDS[kind]
+    if not is_valid(value):
+        found = "is missing" if value is None else f"is {value!r}"
+        raise UserError(f"The model's {name} {found}. It must be {wanted}.")
+    return kind(value)

@@ -1,6 +1,7 @@
 """Trains a plain module that turns token ids [batch, sequence] into logits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -41,7 +42,14 @@ class Wrapped(Model):
         """The logits, and a penalty per token that joins the gradient but not the shown loss."""
         if starts is not None:
             raise self.cannot_isolate()
-        return self.net(ids.long()), None
+        logits = self.net(ids.long())
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UserError(
+                f"{type(self.net).__name__} must return the logits alone, as [batch, sequence, "
+                f"vocabulary]. For ids of {list(ids.shape)} it returned {found}."
+            )
+        return logits, None
 
     def cannot_isolate(self) -> UserError:
         return UserError(
@@ -57,8 +65,7 @@ class Wrapped(Model):
 
         @cache
         def tensors() -> dict[str, Tensor]:
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(seed)
+            with seeded(seed):
                 return self.construct().state_dict()
 
         return self.computed(lambda name: tensors()[name])
@@ -75,6 +82,14 @@ class Wrapped(Model):
 
     def to_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's generator alone, and only inside."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def blocks_of(net: nn.Module) -> list[nn.Module]:

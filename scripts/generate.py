@@ -33,23 +33,21 @@ def run(arguments: argparse.Namespace) -> int:
 
     from tokenizers.decoders import DecodeStream
 
-    from ..models.decoding import start_reading
     from ..models.sampling import Sampling
-    from ..trainer.saved.loaded import DTYPES, open_saved
-    from ..trainer.saved.speech import open_speech
+    from ..trainer.saved.loaded import DTYPES, Saved
+    from ..trainer.saved.speech import as_chat, as_text, generation_config
     from ..trainer.world import World
 
-    saved = open_saved(arguments.model, arguments.implementation)
-    if not (speech := open_speech(saved)):
+    saved, system = Saved(arguments.model, arguments.implementation), arguments.system
+    if not (tokenizer := saved.tokenizer):
         raise UserError(f"{arguments.model} has no tokenizer, so it cannot read or write text.")
-    chats = speech.has_template if arguments.chat is None else arguments.chat
-    if arguments.system is not None and arguments.chat is False:
+    if system is not None and arguments.chat is False:
         raise UserError("--system needs the chat template. Leave out --no-chat.")
-    if chats := chats or arguments.system is not None:
-        prompt = speech.as_chat(arguments.prompt, arguments.system)
-    else:
-        prompt = speech.as_text(arguments.prompt)
-    count = saved.room_after(len(prompt), arguments.max_tokens)
+    if (chats := arguments.chat) is None:
+        chats = system is not None or bool(tokenizer.chat_template)
+    text = arguments.prompt
+    prompt = as_chat(tokenizer, text, system) if chats else as_text(tokenizer, text)
+    count = saved.room_after(prompt, arguments.max_tokens)
 
     dtype, world = DTYPES[backend.default_precision], World()
     need, capacity = saved.model.parameter_count() * dtype.itemsize, backend.memory_bytes(world)
@@ -59,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
             "Export it, and serve it with vLLM."
         )
     model = saved.load(len(prompt) + count, backend.start(world), dtype)
-    read, tokenizer = start_reading(model, len(prompt) + count), speech.tokenizer
+    stops = generation_config(tokenizer)["eos_token_id"]
 
     temperature = arguments.temperature
     if temperature is None:
@@ -69,9 +67,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     # Given the prompt, so that the first word keeps the space before it.
     stream = DecodeStream([] if chats else prompt, skip_special_tokens=True)
-    print("" if chats else arguments.prompt, end="", flush=True)
-    for token in sampling.continuation(read, prompt, count):
-        if token in speech.stop_ids:
+    print("" if chats else text, end="", flush=True)
+    for token in sampling.continuation(model, prompt, count):
+        if token in stops:
             break
         print(stream.step(tokenizer.backend, token) or "", end="", flush=True)
     print()

@@ -29,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     backend = choose_backend(arguments.device)
 
-    from ..models.build import native_lacks
-    from ..trainer.saved.loaded import open_saved
+    from ..models.shape import native_lacks
+    from ..trainer.saved.loaded import Saved
     from ..trainer.world import World
 
     if read_record(arguments.model):
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"{arguments.model} is a run, which transformers cannot open. "
             "`myelin export` converts it, and makes this comparison."
         )
-    saved = open_saved(arguments.model)
+    saved = Saved(arguments.model)
     blueprint = saved.model.blueprint
     lacks = native_lacks(blueprint.fields)
     facts = {"model": saved.name, "implementation": blueprint.implementation, "lacks": lacks}
@@ -48,21 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
             f"{saved.name} is not native: the decoder lacks {', '.join(lacks)}. "
             "It trains through transformers' own code."
         )
-    if not arguments.json:
-        print(report, flush=True)
-    passed = True
     if not arguments.dry_run:
         from ..trainer.saved.comparison import compare
-        from ..trainer.saved.speech import open_speech
 
-        saved.weights()  # our messages about bad files, rather than transformers' tracebacks
-        speech, device = open_speech(saved), backend.start(World())
-        tokenizer = speech and speech.tokenizer
-        result = compare(saved, saved.name, tokenizer, arguments.tokens, device, arguments.layers)
-        passed = result.passed
-        facts |= asdict(result) | {"passed": passed}
-        if not arguments.json:
-            print(result)
-    if arguments.json:
-        print(json.dumps(facts, indent=2))
-    return 0 if passed else 1
+        device = backend.start(World())
+        result = compare(saved, saved.name, arguments.tokens, device, depth=arguments.layers)
+        facts |= asdict(result) | {"passed": result.passed}
+        report += f"\n{result}"
+    print(json.dumps(facts, indent=2) if arguments.json else report)
+    return 0 if facts.get("passed", True) else 1

@@ -5,13 +5,12 @@ import torch
 from ..models.build import assemble
 from ..models.config import ModelConfig
 from ..models.formats.stored import tensors_of
-from ..models.kernels.choice import Kernels
 from ..models.lora import is_adapter
 from ..models.wrapped import Wrapped
 from ..parallel.initialize import initialize
 from ..parallel.sharded import ShardedModel
 from ..parallel.shards import Shard
-from .saved.weights import open_base
+from .saved.weights import open_weights
 
 
 def set_starting_weights(
@@ -29,7 +28,7 @@ def set_starting_weights(
     if not stored:
         return
     # Built again, because this rank's module has been cut up.
-    weights = open_base(config.pretrained, seed, assemble(module.blueprint, 1, Kernels()))
+    weights = open_weights(config.pretrained, assemble(module.blueprint), seed)
     with torch.no_grad():
         for name, shard in stored.items():
             if shard.local.numel():

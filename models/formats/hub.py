@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.errors import UserError
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -28,16 +28,16 @@ def read_config(source: str) -> dict[str, Any]:
 def weight_files(source: str) -> list[Path]:
     if single := find_file(source, "model.safetensors"):
         return [single]
-    index = find_file(source, _INDEX)
+    index = find_file(source, INDEX)
     if not index:
         raise UserError(
-            f"{source} has no model.safetensors or {_INDEX}. Pickled weights (.bin) can run code "
+            f"{source} has no model.safetensors or {INDEX}. Pickled weights (.bin) can run code "
             "and are not read: save them again with transformers' save_pretrained."
         )
     files = []
     for name in sorted(set(read_json(index).get("weight_map", {}).values())):
         if not (file := find_file(source, name)):
-            raise UserError(f"{source} lacks {name}, which its {_INDEX} lists. Fetch it again.")
+            raise UserError(f"{source} lacks {name}, which its {INDEX} lists. Fetch it again.")
         files.append(file)
     return files
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...common.errors import UserError
 from ...common.files import write_atomically
+from .hub import read_json
 
 _FILE = "model.json"
 _FORMAT = 1
@@ -34,10 +35,10 @@ def read_record(folder: str | Path) -> Record | None:
     folder = Path(folder).expanduser()
     if not ((folder / _FILE).is_file() and (folder / "config.yaml").is_file()):
         return None
+    saved = read_json(folder / _FILE)
     try:
-        saved = json.loads((folder / _FILE).read_bytes())
         if saved.pop("format") > _FORMAT:
             raise UserError(f"{folder} was written by a newer Myelin. Upgrade to open it.")
         return Record(Blueprint(**saved.pop("blueprint")), **saved)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise UserError(f"{folder / _FILE} could not be read: {error}") from error

@@ -1,11 +1,11 @@
 """Tensors that are read a region at a time, so that no rank need hold a whole model."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from ...common.errors import UserError
@@ -61,35 +61,19 @@ def open_safetensors(files: Iterable[Path]) -> Weights:
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers. One that is tied keeps only its first name."""
-    aliases = aliases_of(model)
-    return {n: t for n, t in model.state_dict(keep_vars=True).items() if n not in aliases}
-
-
-def aliases_of(model: nn.Module) -> dict[str, str]:
-    """The first name of each tensor that has others, by those others."""
     first: dict[int, str] = {}
-    return {
-        name: first[id(tensor)]
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if first.setdefault(id(tensor), name) != name
-    }
+    state = model.state_dict(keep_vars=True)
+    return {name: t for name, t in state.items() if first.setdefault(id(t), name) == name}
 
 
-def untangle(weights: Weights, aliases: Mapping[str, str], source: str) -> Weights:
-    """Files may hold a tied tensor under either name, or both."""
-    weights = dict(weights)
-    for alias, name in aliases.items():
-        copy = weights.pop(alias, None)
-        if copy and not torch.equal(weights.setdefault(name, copy).first_row(), copy.first_row()):
-            raise UserError(
-                f"The model ties {alias} to {name}, but they differ in {source}. "
-                "Set tie_word_embeddings to false in its config."
-            )
-    return weights
+def block_of(name: str) -> str:
+    """`model.layers.3.` for a tensor under it, and "" for one under no numbered part."""
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""
 
 
-def check_fit(weights: Weights, wanted: Mapping[str, Tensor], source: str) -> None:
+def check_fit(weights: Weights, model: nn.Module, source: str) -> None:
     """A tensor that is left over is as wrong as one that is missing."""
+    wanted = tensors_of(model)
     faults = [f"{name} is missing" for name in wanted if name not in weights]
     for name, stored in weights.items():
         if name not in wanted:

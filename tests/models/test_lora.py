@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from myelin.common.errors import UserError
-from myelin.models.build import build_model
+from myelin.models.build import assemble, build_model
+from myelin.models.config import LoraConfig
+from myelin.models.formats.adapters import merge, write_peft
+from myelin.models.formats.stored import Stored
 from myelin.models.kernels.choice import Kernels
-from myelin.models.lora import adapted_layers, is_adapter, merge
+from myelin.models.lora import LoraLinear, is_adapter
 from myelin.trainer.settings.compose import compose
 from tests.support.ranks import run_ranks
 from tests.support.steps import SMALL, Rig, assert_close, assert_same_run, observe
@@ -79,9 +82,17 @@ def build(*overrides):
     return build_model(compose([*SMALL, *overrides]).model, 16, Kernels(), 67)
 
 
+def adapted_layers(model):
+    return [name for name, part in model.named_modules() if isinstance(part, LoraLinear)]
+
+
+def stored(tensors):
+    return {name: Stored(tuple(t.shape), t.__getitem__) for name, t in tensors.items()}
+
+
 def test_targets_choose_layers():
     model = build("model.lora.rank=2", "model.lora.targets=[q_proj,1.mlp.up_proj]")
-    assert list(adapted_layers(model)) == [
+    assert adapted_layers(model) == [
         "model.layers.0.self_attn.q_proj",
         "model.layers.1.self_attn.q_proj",
         "model.layers.1.mlp.up_proj",
@@ -108,15 +119,14 @@ def beside_peft(overrides, folder):
     from peft import PeftModel
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from myelin.models.formats.peft import write_peft
-
     trial = Rig().build([*overrides.split(), "data.isolate_documents=false"])
     trial.train(1, lr=1.0)
     weights = {name: torch.from_numpy(array) for name, array in trial.weights().items()}
     base = {name: weight for name, weight in weights.items() if not is_adapter(name)}
-    model, read = trial.setup.model, weights.__getitem__
-    write_peft(model, trial.config.model.lora, "base", read, folder)
-    merged = {name: merge(model, name, weight, read) for name, weight in base.items()}
+    adapters = {name: weight for name, weight in weights.items() if is_adapter(name)}
+    model, lora = assemble(trial.setup.model.blueprint), trial.config.model.lora
+    write_peft(stored(adapters), model, lora, "base", folder)
+    merged = {name: w.whole() for name, w in merge(stored(weights), model, lora).items()}
     ours = trial.train(2)[2], merged
 
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**trial.config.model.config))
@@ -150,9 +160,12 @@ def test_gradients_and_merged_weights_match_peft(tmp_path):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_region_of_the_update_is_that_region_of_the_whole(transposed):
-    layer = adapted_layers(build("model.lora.rank=2"))["model.layers.0.mlp.up_proj"]
-    layer.transposed = transposed
+    from transformers.pytorch_utils import Conv1D
+
+    model = torch.nn.Sequential(Conv1D(40, 32) if transposed else torch.nn.Linear(32, 40))
     a, b = torch.arange(64.0).view(2, 32), torch.arange(80.0).view(40, 2)
-    whole = 2 * (b @ a).T if transposed else 2 * b @ a
-    for region in [(), (slice(3, 9),), (slice(3, 9), slice(10, 30))]:
-        assert torch.equal(layer.update(a, b, region), whole[region])
+    whole = 1 + (2 * (b @ a).T if transposed else 2 * b @ a)
+    weights = stored({"0.weight": torch.ones_like(whole), "0.lora_A": a, "0.lora_B": b})
+    merged = merge(weights, model, LoraConfig(rank=2))["0.weight"]
+    assert torch.equal(merged.whole(), whole)
+    assert torch.equal(merged.read((slice(3, 9), slice(10, 30))), whole[3:9, 10:30])

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.models.build import build_model, native_lacks
+from myelin.models.build import build_model
 from myelin.models.config import ModelConfig
 from myelin.models.families import FAMILIES
 from myelin.models.kernels.choice import Kernels
-from myelin.models.shape import read_shape, spelled_out
+from myelin.models.shape import native_lacks, read_shape, spelled_out
 from myelin.trainer.settings.compose import compose
 from tests.support.published import NATIVE, SIZES
 
@@ -52,8 +52,11 @@ def test_a_config_for_longer_text_is_the_same_model(name):
         (LLAMA | {"attention_dropout": 0.1}, "attention_dropout=0.1"),
         (LLAMA | {"sliding_window": 4}, "sliding_window=4"),
         (LLAMA | {"logit_scale": 2}, "logit_scale=2"),
-        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type=dynamic"),
-        (LLAMA | {"rope_parameters": {"factor": 2.0}}, "RoPE's factor=2.0"),
+        (
+            LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+            "rope_scaling.rope_type=dynamic",
+        ),
+        (LLAMA | {"rope_parameters": {"factor": 2.0}}, "rope_scaling.factor=2.0"),
         (QWEN | {"max_window_layers": 1}, "a sliding window on only some layers"),
         (SIZES | {"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
         (SIZES | {"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step=2"),
@@ -77,9 +80,11 @@ def test_a_window_on_every_layer_of_qwen_is_native():
     ("overrides", "message"),
     [
         ("model.config.hiden_size=64", "Did you mean hidden_size"),
-        ("recipe=llama8b model.config.rope_scaling.facter=2", "Did you mean factor"),
+        ("recipe=llama8b model.config.rope_scaling.facter=2", "Did you mean rope_scaling.factor"),
         ("model.config={model_type:gpt2}", "has no field '.*' for model_type=gpt2"),
-        ("recipe=mlp model.config.width=3", "takes hidden_size"),
+        ("recipe=mlp model.config.width=3", "no field 'width' for model_type=mlp"),
+        ("recipe=mlp model.config.hidden_size=0", "above 0"),
+        ("model.config.model_type=[llama]", "has no model_type"),
         ("model.config.hidden_size=wide", "hidden_size is 'wide'"),
         ("model.config.num_hidden_layers=0", "above 0"),
         ("model.config.num_key_value_heads=3", "must divide"),

@@ -12,11 +12,25 @@ from myelin.common.errors import UserError
 from myelin.models.build import build_model
 from myelin.models.config import ModelConfig
 from myelin.models.kernels.choice import Kernels
-from myelin.trainer.saved.weights import open_base
-from tests.support.published import load, publish, tokens
+from myelin.trainer.saved.weights import open_weights
+from tests.support.published import SIZES, load, publish, tokens
 from tests.support.ranks import ROOT, myelin
 
 OWN = "my_model.py:Mixer"
+UNSUITABLE = """
+from torch import nn
+
+class Normed(nn.Sequential):
+    def __init__(self, width, depth):
+        super().__init__(nn.BatchNorm1d(width))
+
+class Paired(nn.Embedding):
+    def __init__(self, vocab_size, width, depth):
+        super().__init__(vocab_size, vocab_size)
+
+    def forward(self, ids):
+        return super().forward(ids), None
+"""
 
 
 def write_the_documented_example():
@@ -56,12 +70,15 @@ def test_the_documented_module_trains_on_any_layout_generates_and_exports():
         ("model.implementation=none.py:Mixer", "there is no file"),
         ("model.implementation=my_model.py:Mix", "no nn.Module class 'Mix'"),
         ("model.implementation=json.py:Mixer", "already in use"),
+        ("model.implementation=unsuitable.py:Normed", "running statistics in 0"),
+        ("model.implementation=unsuitable.py:Paired", "must return the logits alone"),
         ("data.isolate_documents=true", "cannot keep packed documents"),
     ],
 )
 def test_a_mistake_about_a_module_is_explained(override, message):
     write_the_documented_example()
     Path("json.py").touch()
+    Path("unsuitable.py").write_text(UNSUITABLE)
     with pytest.raises(AssertionError, match=message):
         train_own("run", override)
 
@@ -75,7 +92,7 @@ def test_initial_weights_are_drawn_as_transformers_draws_them(name):
     theirs = publish(name, "base", hidden_size=128)
     expected = type(theirs)(theirs.config).state_dict()
     first, again, other = (
-        {n.removeprefix("net."): w.whole() for n, w in open_base(None, seed, build()).items()}
+        {n.removeprefix("net."): w.whole() for n, w in open_weights(None, build(), seed).items()}
         for seed in (0, 0, 1)
     )
     for key, tensor in first.items():
@@ -85,6 +102,24 @@ def test_initial_weights_are_drawn_as_transformers_draws_them(name):
         elif tensor.numel() > 1000:
             assert 0.85 < tensor.std() / expected[key].std() < 1.15, key
             assert sum(torch.equal(tensor, t) for t in [*first.values(), other[key]]) == 1
+
+
+def test_a_weight_that_only_a_constructor_sets_gets_its_value():
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model("apertus", **SIZES))
+    theirs.config.save_pretrained("base")
+    name = "model.layers.1.mlp.act_fn.alpha_p"
+    drawn = open_weights(None, build())[f"net.{name}"].whole()
+    assert drawn.item() == pytest.approx(theirs.get_parameter(name).item(), rel=1e-2) != 0
+
+
+def test_a_config_that_holds_infinity_is_read():
+    from transformers import FalconH1Config
+
+    FalconH1Config(num_hidden_layers=1).save_pretrained("base")
+    assert "__float__" in Path("base/config.json").read_text()
+    assert build().text_config.time_step_limit[1] == float("inf")
 
 
 def test_a_balancing_loss_that_the_config_asks_for_joins_the_gradient():

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,19 @@ def test_a_sharded_run_of_an_inline_config_loads_with_from_pretrained_alone(monk
     assert (model(ids).logits - logits_of(load("my run"), ids)).abs().max() < 1e-4
     assert model.generation_config.eos_token_id == model.config.eos_token_id == 257
     assert model.config.max_position_embeddings == 48
+
+
+def test_a_run_that_trained_every_weight_outlives_its_base():
+    publish("llama3", "base")
+    load_tokenizer("bytes").to_transformers().save_pretrained("base")
+    Path("base/generation_config.json").write_text('{"eos_token_id": [257, 256], "top_k": 7}')
+    Path("text.txt").write_text("one two three. " * 300)
+    settings = ["model.pretrained=base", "data.path=text.txt", "data.seq_len=16", "device=cpu"]
+    myelin("train", *settings, "train.steps=1", "run.dir=run")
+    shutil.rmtree("base")
+    assert command("export", "run", "out") == 0
+    written = json.loads(Path("out/generation_config.json").read_text())
+    assert (written["eos_token_id"], written["top_k"]) == ([257, 256], 7)
 
 
 def test_bf16_is_the_rounded_weights():

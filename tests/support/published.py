@@ -6,7 +6,7 @@ from importlib import import_module
 
 import torch
 
-from myelin.trainer.saved.loaded import open_saved
+from myelin.trainer.saved.loaded import Saved
 from tests.support.ranks import myelin
 
 VOCABULARY, LENGTH = 263, 48  # three times the length that the scaled RoPEs start from
@@ -103,7 +103,7 @@ def tokens(rows=2):
 
 
 def load(source):
-    return open_saved(str(source)).load(LENGTH, torch.device("cpu"))
+    return Saved(str(source)).load(LENGTH, torch.device("cpu"))
 
 
 def logits_of(model, ids):

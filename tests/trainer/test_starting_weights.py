@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from myelin.common.errors import UserError
 from myelin.models.formats import hub, stored
 from myelin.models.formats.pretrained import to_disk
-from myelin.trainer.saved.loaded import open_saved
+from myelin.trainer.saved.loaded import Saved
 from myelin.trainer.settings.compose import compose
 from tests.support.published import load, logits_of, publish, tokens, train
 from tests.support.ranks import run_ranks
@@ -89,6 +89,13 @@ def test_adapters_are_not_put_on_weights_that_have_changed():
     assert "have changed since" in train("run", *settings, check=False).output
     with pytest.raises(UserError, match="have changed since"):
         load("run")
+
+
+def test_a_run_is_not_read_as_another_implementation():
+    publish("llama3", "base")
+    train("run", "model.pretrained=base", steps=1)
+    with pytest.raises(UserError, match="export the run"):
+        Saved("run", "transformers")
 
 
 def test_a_newer_record_is_refused():
@@ -173,4 +180,4 @@ def test_code_in_a_torchtitan_checkpoint_is_not_run():
     finished = train("run", "model.pretrained=step-1", check=False)
     assert "refers to builtins.print" in finished.output
     with pytest.raises(UserError, match="holds no config"):
-        open_saved("step-1")
+        Saved("step-1")

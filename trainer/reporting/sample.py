@@ -2,11 +2,10 @@
 
 import torch
 
-from ...models.decoding import start_reading
 from ...models.sampling import Sampling
 from ..config import Config
-from ..saved.loaded import open_saved
-from ..saved.speech import open_speech
+from ..saved.loaded import Saved
+from ..saved.speech import as_text
 
 MOST_PARAMETERS = 50e6  # takes a second or two on the host, while the devices stand idle
 _TOKENS = 200
@@ -14,16 +13,13 @@ _TOKENS = 200
 
 def sample_text(config: Config) -> str:
     """The start of a new document."""
-    saved = open_saved(str(config.run_dir))
-    speech = open_speech(saved)
-    assert speech
-    prompt = speech.as_text("")
-    length = len(prompt) + min(_TOKENS, config.data.seq_len)  # no further than it has been trained
-    read = start_reading(saved.load(length, torch.device("cpu")), length)
-    tokens = Sampling(0.7, 0, 1.0, 1.0, config.seed).continuation(
-        read, prompt, length - len(prompt)
-    )
-    text = speech.tokenizer.decode(list(tokens))
+    saved = Saved(str(config.run_dir))
+    assert saved.tokenizer
+    prompt = as_text(saved.tokenizer, "")
+    count = min(_TOKENS, config.data.seq_len)  # no further than it has been trained
+    model = saved.load(len(prompt) + count, torch.device("cpu"))
+    tokens = Sampling(0.7, seed=config.seed).continuation(model, prompt, count)
+    text = saved.tokenizer.decode(list(tokens))
     return "".join(
         c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text
     )

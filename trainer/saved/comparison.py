@@ -1,8 +1,8 @@
 """Runs our model and `transformers`' on the same tokens, in fp32, one after the other."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ...common.errors import UserError
 from ...data.tokenizer import Tokenizer
+from ...models.base import Model
 from ...models.decoder import Decoder
-from ...models.decoding import start_reading
 from ...models.sampling import Sampling
-from ...models.wrapped import Wrapped, blocks_of
+from ...models.wrapped import blocks_of
 from .loaded import Saved
+from .speech import as_text
 
 LEAST_MATCH = 0.95  # the pass mark of AWS's porting flow
 TOLERANCE = 1e-4  # of the largest value
@@ -54,44 +55,42 @@ class Comparison:
         return "\n".join([*lines, "Matches transformers." if self.passed else failure])
 
 
-@dataclass(frozen=True)
-class _Observed:
-    greedy: list[int]
-    logits: Tensor
-    layers: list[Tensor]
-
-
+@torch.no_grad()
 def compare(
     ours: Saved,
     theirs: str,
-    tokenizer: Tokenizer | None,
     tokens: int,
     device: torch.device,
+    rounded_to: torch.dtype = torch.float32,
     depth: int | None = None,
 ) -> Comparison:
     """`theirs` is a Hub id or folder. `depth` defaults to as many layers as memory holds."""
     full = len(ours.model.blocks())
-    depth = min(depth or _affordable_depth(ours), full)
-    prompt = _prompt(ours, tokenizer)
-    if isinstance(ours.model, Wrapped) and ours.model.longest:
-        prompt = prompt[: ours.model.longest // 2]
-    tokens = ours.room_after(len(prompt), tokens)
-    changes = ours.shortening(depth) if depth < full else {}
-    expected = _observe_theirs(theirs, changes, prompt, tokens)
-    gc.collect()
-    model = ours.load(len(prompt) + tokens, device, depth=depth if changes else None)
-    actual = _observe_ours(model, prompt, expected.greedy, device)
+    depth = min(depth or _affordable_depth(ours.model), full)
+    changes = _shortening(ours.model, depth) if depth < full else {}
+    prompt = _prompt(ours)[: ours.longest and ours.longest // 2]
+    tokens = ours.room_after(prompt, tokens)
 
-    match = sum(a == b for a, b in zip(actual.greedy, expected.greedy, strict=True)) / tokens
-    diverges_at = None
-    if not _is_close(actual.logits, expected.logits):
-        pairs = enumerate(zip(actual.layers, expected.layers, strict=True))
-        layers = (f"layer {i}" for i, pair in pairs if not _is_close(*pair))
-        diverges_at = next(layers, "the output head")
-    elif match < LEAST_MATCH:
-        diverges_at = "greedy decoding"
-    error, largest = (actual.logits - expected.logits).abs().max(), expected.logits.abs().max()
-    return Comparison(tokens, match, error.item(), largest.item(), depth, full, diverges_at)
+    ours.open_weights()  # our messages about bad files, rather than transformers' tracebacks
+    model = _open_theirs(theirs, changes)
+    ids = model.generate(torch.tensor([prompt]), max_new_tokens=tokens)
+    expected = _outputs(blocks_of(model), lambda: model(ids, use_cache=False).logits[0])
+    model = None
+    gc.collect()
+
+    model = ours.load(ids.shape[1], device, rounded_to, **changes).float()
+    actual = _outputs(model.blocks(), lambda: _logits(model, ids.to(device)))
+    greedy = torch.tensor(list(Sampling().continuation(model, prompt, tokens)))
+
+    match = int((greedy == ids[0, len(prompt) :]).sum()) / tokens
+    errors = [float((a - b).abs().max()) for a, b in zip(actual, expected, strict=True)]
+    largest = [float(tensor.abs().max()) for tensor in expected]
+    agree = [error <= TOLERANCE * size for error, size in zip(errors, largest, strict=True)]
+    if agree[-1]:
+        diverges_at = None if match >= LEAST_MATCH else "greedy decoding"
+    else:
+        diverges_at = "the output head" if all(agree[:-1]) else f"layer {agree.index(False)}"
+    return Comparison(tokens, match, errors[-1], largest[-1], depth, full, diverges_at)
 
 
 def tokenizes_alike(tokenizer: Tokenizer, folder: str) -> bool:
@@ -101,24 +100,30 @@ def tokenizes_alike(tokenizer: Tokenizer, folder: str) -> bool:
     return theirs.encode(text, add_special_tokens=False) == tokenizer.encode([text])[0]
 
 
-def _affordable_depth(saved: Saved) -> int:
-    sizes = [sum(p.numel() for p in block.parameters()) for block in saved.model.blocks()]
+def _affordable_depth(model: Model) -> int:
+    sizes = [sum(p.numel() for p in block.parameters()) for block in model.blocks()]
     # Loading holds a weight in fp32 and, for a while, as it was stored.
-    spare = psutil.virtual_memory().available // 6 - (saved.model.parameter_count() - sum(sizes))
+    spare = psutil.virtual_memory().available // 6 - (model.parameter_count() - sum(sizes))
     return max(1, spare // max(sizes, default=1))
 
 
-def _prompt(saved: Saved, tokenizer: Tokenizer | None) -> list[int]:
-    if tokenizer:
-        return tokenizer.prefix + tokenizer.encode([PROMPT])[0]
+def _shortening(model: Model, depth: int) -> dict[str, Any]:
+    """The fields of the config that change when only `depth` blocks are kept."""
+    return {"num_hidden_layers": depth} | {
+        name: value[:depth]
+        for name, value in model.blueprint.fields.items()
+        if "layer" in name and isinstance(value, list) and len(value) == len(model.blocks())
+    }
+
+
+def _prompt(saved: Saved) -> list[int]:
+    if saved.tokenizer:
+        return as_text(saved.tokenizer, PROMPT)
     random = torch.Generator().manual_seed(0)
     return torch.randint(saved.model.vocab_size or 1, [_RANDOM_PROMPT], generator=random).tolist()
 
 
-@torch.no_grad()
-def _observe_theirs(
-    source: str, changes: dict[str, Any], prompt: list[int], tokens: int
-) -> _Observed:
+def _open_theirs(source: str, changes: dict[str, Any]) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -133,36 +138,24 @@ def _observe_theirs(
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"transformers finds no {missing[0]} in {source}, and would make it up.")
     model.generation_config = transformers.GenerationConfig()  # greedy, and with no end
-    ids = model.generate(torch.tensor([prompt]), max_new_tokens=tokens)
-    with _outputs_of(blocks_of(model)) as layers:
-        logits = model(ids, use_cache=False).logits[0]
-    return _Observed(ids[0, len(prompt) :].tolist(), logits, layers)
+    return model
 
 
-@torch.no_grad()
-def _observe_ours(
-    model: Any, prompt: list[int], forced: list[int], device: torch.device
-) -> _Observed:
-    ids = torch.tensor([prompt + forced]).to(device)
-    with _outputs_of(model.blocks()) as layers:
-        is_native = isinstance(model, Decoder)
-        logits = model.logits(model.model(ids)) if is_native else model.predict(ids, None)[0][0]
-    read = start_reading(model, ids.shape[1])
-    return _Observed(list(Sampling().continuation(read, prompt, len(forced))), logits.cpu(), layers)
+def _logits(model: Any, ids: Tensor) -> Tensor:
+    if isinstance(model, Decoder):
+        return model.logits(model.model(ids))
+    return model.predict(ids, None)[0][0]
 
 
-@contextmanager
-def _outputs_of(blocks: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
+def _outputs(blocks: Sequence[nn.Module], logits: Callable[[], Tensor]) -> list[Tensor]:
+    """What each block returns while `logits` runs, and last what that returns."""
     outputs = []
 
     def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
-        outputs.append((output[0] if isinstance(output, Sequence) else output).flatten().cpu())
+        outputs.append(output[0] if isinstance(output, Sequence) else output)
 
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(keep))
-        yield outputs
-
-
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).abs().max() <= TOLERANCE * expected.abs().max())
+        outputs.append(logits())
+    return [output.flatten().cpu() for output in outputs]

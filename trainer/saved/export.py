@@ -5,78 +5,60 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ...common.errors import UserError
+from ...data.tokenizer import Tokenizer
+from ...models.config import is_torchtitan
 from ...models.decoder import Decoder
-from ...models.families import FAMILIES
-from ...models.formats.hub import read_json
-from ...models.formats.peft import write_peft
+from ...models.formats.adapters import write_peft
+from ...models.formats.hub import INDEX, read_json
 from ...models.formats.pretrained import to_disk
-from ...models.formats.stored import Stored, Weights, tensors_of
+from ...models.formats.record import read_record
+from ...models.formats.stored import block_of, tensors_of
 from ...models.general import General
 from ...models.shape import spelled_out
-from ...models.wrapped import PREFIX, Wrapped
 from .loaded import Saved
-from .speech import Speech
-from .weights import Run
+from .speech import generation_config
+from .weights import trained_weights
 
 _FILE_BYTES = 2 * 10**9
 
 
-def rounded(saved: Saved, dtype: torch.dtype) -> Saved:
-    """With its parameters in `dtype`. Buffers, such as a router's bias, keep their precision."""
-
-    def cast(stored: Stored) -> Stored:
-        return Stored(stored.shape, lambda region: stored.read(region).to(dtype))
-
-    def weights() -> Weights:
-        parameters = dict(saved.model.named_parameters())
-        return {n: cast(w) if n in parameters else w for n, w in saved.weights().items()}
-
-    return replace(saved, weights=weights)
-
-
-def export_model(saved: Saved, speech: Speech | None, dtype: torch.dtype, out: Path) -> None:
+def export_model(run: Saved, dtype: torch.dtype, out: Path) -> None:
     with _new_folder(out) as folder:
-        _write_weights(rounded(saved, dtype), folder)
-        fields = _config(saved, dtype)
-        if speech:
-            tokens = _write_speech(speech, folder)
-            fields |= tokens if "architectures" in fields else {}
-        _write_json(folder / "config.json", fields)
+        _write_weights(run, dtype, folder)
+        tokens = _write_tokenizer(run.tokenizer, folder) if run.tokenizer else {}
+        _write_json(folder / "config.json", _config(run, dtype, tokens))
 
 
-def export_adapter(run: Run, speech: Speech | None, out: Path) -> None:
+def export_adapter(run: Saved, out: Path) -> None:
+    assert run.record and run.checkpoint
     lora, base = run.checkpoint.config.model.lora, run.record.pretrained
     if not lora.rank:
         raise UserError("This run trained every weight, so it has no adapter. Leave out --adapter.")
-    if not (base and run.has_published_base):
+    if not base or is_torchtitan(base) or read_record(base):
         raise UserError(
             "An adapter needs a Hugging Face model to sit on, and this run did not start from "
             "one. Leave out --adapter."
         )
-    run.weights()  # refuses a base that has changed
-    model, prefix = (run.model.net, PREFIX) if isinstance(run.model, Wrapped) else (run.model, "")
+    run.open_weights()  # refuses a base that has changed
     with _new_folder(out) as folder:
-        write_peft(model, lora, base, lambda name: run.trained(prefix + name), folder)
-        if speech:
-            _write_speech(speech, folder)
+        write_peft(trained_weights(run.checkpoint), run.model, lora, base, folder)
+        if run.tokenizer:
+            _write_tokenizer(run.tokenizer, folder)
 
 
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
-    """The folder gets its name only once it is whole."""
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UserError(f"{out} is already in use. Name a new or empty folder.")
+    """The folder gets its name only once it is whole, and replaces nothing but an empty one."""
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
     try:
         draft.mkdir(parents=True)
@@ -90,77 +72,55 @@ def _new_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_weights(saved: Saved, folder: Path) -> None:
-    names: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = 0
-
-    def flush() -> None:
-        save_file(held, folder / str(len(names)), {"format": "pt"})
-        names.append(list(held))
-        held.clear()
-
-    for tensors in _by_block(saved):
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if held and size + sum(tensor.nbytes for tensor in held.values()) > _FILE_BYTES:
-            flush()
-        held |= tensors
-        total += size
-    flush()
-
-    if len(names) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
+def _write_weights(run: Saved, dtype: torch.dtype, folder: Path) -> None:
+    model, groups = run.model, {}
+    for name, tensor in tensors_of(model).items():
+        groups.setdefault(block_of(name) or name, {})[name] = tensor  # a file may fuse a block's
+    split = split_state_dict_into_shards_factory(
+        groups,
+        get_storage_size=lambda group: sum(t.numel() for t in group.values()) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
     places = {}
-    for number, contents in enumerate(names):
-        file = f"model-{number + 1:05}-of-{len(names):05}.safetensors"
-        (folder / str(number)).rename(folder / file)
-        places |= dict.fromkeys(contents, file)
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    _write_json(folder / "model.safetensors.index.json", index)
+    for file, keys in split.filename_to_tensors.items():
+        tensors = {}
+        for key in keys:
+            on_disk = to_disk(model, {n: run.read(n, t, dtype) for n, t in groups[key].items()})
+            tensors |= {name: tensor.contiguous() for name, tensor in on_disk.items()}
+        save_file(tensors, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(tensors, file)
+    if split.is_sharded:
+        _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": places})
 
 
-def _by_block(saved: Saved) -> Iterator[dict[str, Tensor]]:
-    """The tensors of each block together, and each other one alone, as files name them."""
-    model, weights = saved.model, saved.weights()
-    block_of = {
-        id(tensor): number
-        for number, block in enumerate(model.blocks())
-        for tensor in tensors_of(block).values()
-    }
-    for _, group in groupby(tensors_of(model).items(), lambda t: block_of.get(id(t[1]), t[0])):
-        on_disk = to_disk(model, {name: weights[name].whole() for name, _ in group})
-        # Copied, because safetensors refuses views of one tensor, such as its experts.
-        yield {n: t.clone(memory_format=torch.contiguous_format) for n, t in on_disk.items()}
-
-
-def _config(saved: Saved, dtype: torch.dtype) -> dict[str, Any]:
-    model, fields = saved.model, dict(saved.model.blueprint.fields)
+def _config(run: Saved, dtype: torch.dtype, tokens: dict[str, Any]) -> dict[str, Any]:
+    assert run.checkpoint
+    model, fields = run.model, run.model.blueprint.fields
     if isinstance(model, General):
+        fields = json.loads(model.net.config.to_json_string())
         architecture = type(model.net).__name__
-        fields = model.net.config.to_diff_dict()
     elif isinstance(model, Decoder):
-        architecture = FAMILIES[model.shape.family].architecture
-        trained_length = saved.run.checkpoint.config.data.seq_len if saved.run else 0
-        fields = spelled_out(fields, trained_length)
+        fields = spelled_out(fields, run.checkpoint.config.data.seq_len)
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model.shape.family]
     else:
         return fields
     for stale in ("_name_or_path", "transformers_version", "transformers.js_config", "auto_map"):
         fields.pop(stale, None)
     name = str(dtype).removeprefix("torch.")
-    return fields | {"architectures": [architecture], "dtype": name, "torch_dtype": name}
+    return fields | tokens | {"architectures": [architecture], "dtype": name, "torch_dtype": name}
 
 
-def _write_speech(speech: Speech, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     """Returns the special tokens, which `config.json` repeats."""
-    tokenizer, stops = speech.tokenizer, speech.stop_ids
     tokenizer.to_transformers().save_pretrained(folder)
     saved = read_json(folder / "tokenizer_config.json")
     if saved.get("tokenizer_class") == "TokenizersBackend":  # a name that transformers 4 lacks
         saved["tokenizer_class"] = "PreTrainedTokenizerFast"
         _write_json(folder / "tokenizer_config.json", saved)
+    settings = generation_config(tokenizer)
+    stops = settings["eos_token_id"]
     tokens = {"bos_token_id": tokenizer.bos, "eos_token_id": stops if stops[1:] else stops[0]}
-    settings = {n: v for n, v in speech.generation.items() if n != "_from_model_config"}
     _write_json(folder / "generation_config.json", settings | tokens)
     return tokens
 
