@@ -42,7 +42,7 @@ class Shard:
     def sealed(self, folder: Path) -> "Shard":
         from xxhash import xxh3_128
 
-        stream, step = TokenStream(folder, [self]), 2**21
+        stream, step = TokenStream(folder, [self]), 2**16
         digest, largest = xxh3_128(self.dtype.encode()), 0
         for start in range(0, self.tokens, step):
             block = stream.read(start, min(step, self.tokens - start))

@@ -24,6 +24,7 @@ from .records import (
 # Fingerprints depend on where parts end, so other sizes would keep old runs from resuming.
 PART_BYTES = 2**28
 _FILES_A_PART = 2**12
+_BLOCK = 2**16  # bytes: few system calls, and small enough to stay in the processor's cache
 _DATASETS_METADATA = ("dataset_info.json", "state.json")
 
 
@@ -64,7 +65,7 @@ class FilePart:
             is_lines = format_of(file) == "lines"  # its rows depend on bytes past both ends
             with reading(file), file.open("rb") as stream:
                 stream.seek(max(0, start - is_lines))
-                while block := stream.read(min(2**22, stop - stream.tell())):
+                while block := stream.read(min(_BLOCK, stop - stream.tell())):
                     digest.update(block)
                 digest.update(stream.readline(ROW_LIMIT) if is_lines else b"")
         return digest.hexdigest()
@@ -72,7 +73,7 @@ class FilePart:
     def records(self) -> Iterator[Record]:
         before = 0
         for file, start, stop, _ in self.extents:
-            with reading(file), file.open("rb") as raw:
+            with reading(file), file.open("rb", _BLOCK) as raw:
                 for record in read_records(file, raw, start, stop):
                     self.done = before + raw.tell() - start
                     yield record
