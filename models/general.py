@@ -35,6 +35,8 @@ class General(Wrapped):
         longest = None if rotates else getattr(text, "max_position_embeddings", None)
         super().__init__(partial(_construct, config), text.vocab_size, longest)
         self.seq_len, self.text_config = seq_len, text
+        # The files may also hold parts for images, which the language model leaves out.
+        self._is_part = type(self.net.config) is not type(config)
         self.description = f"transformers' {type(self.net).__name__}, {len(self.blocks())} layers"
         # Such models take a position that falls back as the start of another document.
         self._isolates = (
@@ -149,7 +151,7 @@ class General(Wrapped):
             )
             if name not in wanted and key in wanted:
                 name, pattern = key, None
-            if name not in wanted and any(re.search(unused, name) for unused in ignored):
+            if name not in wanted and (self._is_part or any(re.search(p, name) for p in ignored)):
                 continue
             if pattern is None:
                 weights[name] = on_disk[key]

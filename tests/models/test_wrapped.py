@@ -13,7 +13,7 @@ from myelin.models.build import build_model
 from myelin.models.config import ModelConfig
 from myelin.models.kernels.choice import Kernels
 from myelin.trainer.saved.weights import open_weights
-from tests.support.published import SIZES, load, publish, tokens
+from tests.support.published import SIZES, load, logits_of, publish, tokens
 from tests.support.ranks import ROOT, myelin
 
 OWN = "my_model.py:Mixer"
@@ -120,6 +120,17 @@ def test_a_config_that_holds_infinity_is_read():
     FalconH1Config(num_hidden_layers=1).save_pretrained("base")
     assert "__float__" in Path("base/config.json").read_text()
     assert build().text_config.time_step_limit[1] == float("inf")
+
+
+def test_the_language_model_is_taken_out_of_one_that_also_sees():
+    from transformers import Llama4Config, Llama4ForConditionalGeneration
+
+    text = SIZES | {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 8)
+    theirs = Llama4ForConditionalGeneration(Llama4Config(text_config=text, vision_config=vision))
+    theirs.eval().save_pretrained("base")
+    torch.testing.assert_close(logits_of(load("base"), tokens()), theirs(tokens()).logits)
 
 
 def test_a_balancing_loss_that_the_config_asks_for_joins_the_gradient():
