@@ -1,10 +1,11 @@
-"""No GPU is at hand, so a traced graph stands in for a CUDA graph.
+"""On a CPU, a traced graph stands in for a CUDA graph.
 
 Both fix every Python value and every tensor's address at the moment of recording.
 """
 
 import numpy as np
 import pytest
+import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.ranks import run_ranks
@@ -14,6 +15,7 @@ from tests.support.steps import MOE, Rig, assert_close
 def record_by_tracing(step):
     outputs = []
     graph = make_fx(lambda: outputs.append(step()) or outputs[0], _allow_non_fake_inputs=True)()
+    graph = torch.no_grad()(graph)  # a replay is kernels alone, with no autograd
     replays = iter([lambda: None])  # tracing has already run the first one
     return lambda: next(replays, lambda: outputs[0].copy_(graph()))(), outputs[0]
 
