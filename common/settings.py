@@ -21,6 +21,8 @@ class Setting:
     def check(self, key: str, value: Any) -> None:
         if value is None:
             return
+        if value == "" != self.default:  # as from a shell variable that is not set
+            raise UserError(f"{key}= has no value. Give one, or leave the setting out.")
         if self.choices and value not in self.choices:
             choices = ", ".join(str(choice).lower() for choice in self.choices)
             raise UserError(f"{key}={value} is not valid. Choose from {choices}.")

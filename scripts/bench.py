@@ -15,7 +15,7 @@ from ..trainer.bench.request import HARDWARE, Request
 from ..trainer.bench.table import heading, result_lines
 from ..trainer.control.exits import exit_now
 from ..trainer.control.spawn import rank_environments, run_module
-from ..trainer.settings.compose import recipe_names
+from ..trainer.settings.recipes import recipe_names
 from ..trainer.world import World
 
 

@@ -30,11 +30,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         epilog="\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        return print(f"myelin {version('myelin-train')}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     name = parser.parse_args(words[:1] or ["--help"]).command
+
+    from ..trainer.settings.arguments import parse
 
     command = import_module(f".{name}", __package__)
     parser = argparse.ArgumentParser(prog=f"myelin {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     with reporting_mistakes():
-        exit_now(command.run(parser.parse_intermixed_args(words[1:])))
+        exit_now(command.run(parse(parser, words[1:])))

@@ -15,7 +15,7 @@ from .checkpoint.store import Checkpoints
 from .config import Config
 from .control.run_folder import check_run_folder, open_run_folder
 from .control.status import Status
-from .control.stop import Signals, Stop
+from .control.stop import Stop, stop_signals
 from .control.watchdog import Watchdog
 from .inputs import open_data, open_tokenizer, with_epochs_as_steps
 from .loader import Loader
@@ -64,7 +64,8 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
     report = Report(config, setup, backend, world)
 
     device = backend.start(world)
-    with Signals() as signals, open_run_folder(config, world) as folder, ExitStack() as parts:
+    # Signals are noted until the folder has recorded how the run ended.
+    with ExitStack() as signals, open_run_folder(config, world) as folder, ExitStack() as parts:
         status = folder.status
         parts.enter_context(closing(report))
         if world.is_main:
@@ -87,7 +88,8 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         parts.enter_context(checkpoints.finishing())
         if config.checkpoint.every and done < config.train.steps:
             checkpoints.prepare()
-        stop = Stop(config.run_dir, config.train.max_minutes, signals, world)
+        stop = Stop(config.run_dir, config.train.max_minutes, world)
+        signals.enter_context(stop_signals(stop.on_signal))
         watchdog = Watchdog(config.run_dir, config.run.hang_seconds, world, folder.record_failure)
         parts.enter_context(watchdog.watching())
         report.probes.append(step.metrics)

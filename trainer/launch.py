@@ -2,24 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..common.errors import UserError
 from .backends.choice import choose_backend
-from .config import Config
 from .control.exits import exit_now, reporting_mistakes
-from .settings.arguments import add_config_arguments, read_config
+from .settings.arguments import add_config_arguments, parse, read_config
 from .world import World
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description="Train a recipe. The same command again resumes it.",
-        epilog="--cfg job lists every setting; docs/configuration.md explains them.",
-    )
+    parser = argparse.ArgumentParser(description="Train a recipe. The same command resumes it.")
     add_arguments(parser)
     with reporting_mistakes():
-        exit_now(run(parser.parse_intermixed_args(argv)))
+        exit_now(run(parse(parser, argv)))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,15 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--multirun", "-m", action="store_true", help="run each point of a sweep: seed=1,2,3"
     )
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and stop")
+    parser.epilog = "--cfg job lists every setting; docs/configuration.md explains them."
 
 
 def run(arguments: argparse.Namespace) -> int:
     from .control.spawn import rank_environments, run_processes
+    from .control.sweep import run_sweep
     from .settings.compose import to_yaml
 
     world = World.from_environment()
     if arguments.multirun:
-        return _run_sweep(arguments, world)
+        return run_sweep(arguments, world)
     config = read_config(arguments)
     if arguments.cfg:
         print(to_yaml(config) if world.is_main else "", end="")
@@ -53,30 +49,3 @@ def run(arguments: argparse.Namespace) -> int:
     with open_job(config, backend, world) as job:
         train(job)
     return 0
-
-
-def _run_sweep(arguments: argparse.Namespace, world: World) -> int:
-    from .control.spawn import run_processes
-    from .settings.compose import compose, sweep, to_yaml
-
-    if world.size > 1:
-        raise UserError(
-            "--multirun starts its own ranks. Run it without torchrun, and set "
-            "cluster.ranks_per_node if a point needs more than one rank per accelerator."
-        )
-    points = sweep(arguments.overrides)
-    configs: list[Config] = [compose(point, arguments.config_dir) for point in points]
-    if len({config.run_dir for config in configs}) < len(configs):
-        for number, config in enumerate(configs):
-            config.run.dir = str(Path(config.run_dir, str(number)))
-    worst = 0
-    for number, (point, config) in enumerate(zip(points, configs, strict=True), 1):
-        print(f"Sweep {number} of {len(points)}: {' '.join(point)}", flush=True)
-        if arguments.cfg:
-            print(to_yaml(config))
-            continue
-        code, was_signalled = run_processes(config, [{}])
-        worst = worst or code
-        if was_signalled:
-            break
-    return worst

@@ -22,7 +22,7 @@ model:
       original_max_position_embeddings: 8192
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: ${scratch_or_pretrained:HuggingFaceTB/SmolLM3-3B-Base,null}  # Llama 3's vocabulary, ungated
+  tokenizer: HuggingFaceTB/SmolLM3-3B-Base  # Llama 3's vocabulary, ungated
   seq_len: 8192
 train:
   steps: 40000

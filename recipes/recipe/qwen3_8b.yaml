@@ -16,7 +16,7 @@ model:
     rope_theta: 1000000
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: ${scratch_or_pretrained:Qwen/Qwen3-8B-Base,null}
+  tokenizer: Qwen/Qwen3-8B-Base
   seq_len: 4096
 train:
   steps: 40000

@@ -20,7 +20,7 @@ model:
     rope_theta: 1000000
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: ${scratch_or_pretrained:Qwen/Qwen3-30B-A3B-Base,null}
+  tokenizer: Qwen/Qwen3-30B-A3B-Base
   seq_len: 4096
 train:
   steps: 24000

@@ -16,7 +16,7 @@ model:
     initializer_range: 0.041666666666666664
 data:
   path: HuggingFaceFW/fineweb-edu
-  tokenizer: ${scratch_or_pretrained:HuggingFaceTB/SmolLM2-135M,null}
+  tokenizer: HuggingFaceTB/SmolLM2-135M
 train:
   steps: 10000
   global_batch: 512

@@ -11,7 +11,7 @@ model:
     rms_norm_eps: 1.0e-5
 data:
   path: ${stdlib:}/*.py
-  tokenizer: ${scratch_or_pretrained:bytes,null}
+  tokenizer: bytes
   seq_len: 128
 train:
   steps: 500

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from myelin.trainer.settings.compose import recipe_names
+from myelin.trainer.settings.recipes import recipe_names
 from tests.support.ranks import myelin
 
 GIB = 2**30

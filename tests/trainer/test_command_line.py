@@ -11,6 +11,7 @@ import pytest
 
 from myelin.trainer.control.spawn import threads_per_rank
 from myelin.trainer.reporting.records import read_metrics
+from myelin.trainer.reporting.report import _best
 from tests.support.ranks import ROOT, myelin
 from tests.support.steps import SMALL
 
@@ -94,10 +95,24 @@ def test_a_terminal_gets_a_progress_bar():
     assert b"ETA" in shown
 
 
-def test_each_point_of_a_sweep_gets_its_own_folder():
-    myelin("train", "--multirun", *SMALL, "train.steps=2", "seed=1,2", "run.dir=sweep")
-    first, second = (read_metrics(folder) for folder in sorted(Path("sweep").iterdir()))
-    assert first[0]["loss"] != second[0]["loss"]
+def test_a_sweep_outlives_a_point_that_diverges_and_ends_with_a_table():
+    words = [*SMALL, "train.steps=3", "train.max_non_finite=1", "run.dir=sweep"]
+    finished = myelin("train", "--multirun", *words, "optimizer.lr=1e30,0.01", check=False)
+    assert finished.code == 2 and "were not finite" in finished.output
+    diverged, trained, curves = finished.output.strip().splitlines()[-3:]
+    assert diverged.split() == ["optimizer.lr=1e+30", "failed", "sweep/optimizer.lr=1e+30"]
+    loss = read_metrics(Path("sweep/optimizer.lr=0.01"))[-1]["loss"]
+    assert f"loss {loss:.4f} at step 3" in trained
+    assert curves.endswith(f"tensorboard --logdir {Path('sweep').absolute()}")
+
+
+def test_options_that_other_trainers_take_are_pointed_to_settings():
+    assert "KEY=VALUE, with no dashes" in myelin("train", "--lr", "1", check=False).output
+
+
+def test_the_summary_says_when_a_run_has_overfitted():
+    assert _best([(2.0, 1), (1.5, 2), (1.51, 3)]) == "1.5000, at step 2"
+    assert "risen to 2.7000, so use fewer steps" in _best([(1.5, 2), (2.7, 3)])
 
 
 def test_text_that_the_locale_lacks_is_escaped(monkeypatch):

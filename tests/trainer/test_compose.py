@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from myelin.common.errors import UserError
-from myelin.trainer.settings.compose import compose, load, recipe_names, sweep, to_yaml
+from myelin.trainer.settings.compose import compose, load, sweep, to_yaml
+from myelin.trainer.settings.recipes import recipe_names
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
@@ -65,6 +66,13 @@ def test_a_users_recipe_builds_on_a_shipped_one():
     [
         ("trian.steps=5", "Did you mean train.steps?"),
         ("lr=1", "Did you mean optimizer.lr?"),
+        ("learning_rate=1", "Did you mean optimizer.lr"),
+        ("train.batch_size=4", "Did you mean train.global_batch or train.micro_batch?"),
+        ("model=llama8b", "Did you mean model.config or model.pretrained"),
+        ("colour=red", "'colour'. --cfg job lists them all."),
+        ("data=my_texts", "A corpus goes in data.path."),
+        ("run.dir=", "run.dir= has no value"),
+        ("recipe=mine", "give --config-dir DIR"),
         ("recipe=lama8b", "Did you mean llama8b?"),
         ("train.steps=many", "train.steps is not valid"),
         ("train.steps=0", "train.steps=0 is too small"),
@@ -79,6 +87,51 @@ def test_a_mistake_names_the_key_and_the_fix(override, message):
     with pytest.raises(UserError) as mistake:
         compose([override])
     assert message in str(mistake.value)
+
+
+def own_recipes(**texts):
+    Path("recipe").mkdir()
+    for name, text in texts.items():
+        Path(f"recipe/{name}.yaml").write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine", "train.steps: 7", "mine.yaml: write each setting under its section"),
+        ("mine", "optimizer: muon", "as in\noptimizer:\n  name: ..."),
+        ("mine", "- a list", "write each setting under its section"),
+        ("mine", "train:\n\tsteps: 7", 'mine.yaml", line 2'),
+        ("mine", "defaults: [tinny]", "There is no config 'recipe/tinny'"),
+        ("mine", "defaults: [sft]\nmodel: {config: a/b}", "brings its own shape"),
+        ("tiny", "train: {steps: 7}", "has the name of a shipped recipe"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(name, text, message):
+    own_recipes(**{name: text})
+    with pytest.raises(UserError) as mistake:
+        compose([f"recipe={name}"], ".")
+    assert message in str(mistake.value)
+
+
+def test_the_length_that_was_stated_last_counts():
+    own_recipes(short="defaults: [sft]\ntrain: {steps: 1000}", more="defaults: [short, _self_]")
+    lengths = {
+        "recipe=more": (1000, None),
+        "recipe=sft +train.steps=5": (5, None),
+        "recipe=more train.epochs=2": (1000, 2),
+        "recipe=lora": (1000, 3),
+    }
+    for words, length in lengths.items():
+        train = compose(words.split(), ".").train
+        assert (train.steps, train.epochs) == length, words
+
+
+def test_a_tokenizer_stays_only_if_stated_with_the_weights_or_after_them():
+    own_recipes(mine="defaults: [tiny]\ndata: {tokenizer: c/d}")
+    assert compose(["recipe=mine", "model.pretrained=a/b"], ".").data.tokenizer == "a/b"
+    assert compose(["recipe=llama1b", "model.pretrained=a/b"]).data.tokenizer == "a/b"
+    assert compose(["data.tokenizer=c/d", "model.pretrained=a/b"]).data.tokenizer == "c/d"
 
 
 def test_a_typed_shape_is_never_dropped_for_a_recipes_pretrained_model():

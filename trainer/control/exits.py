@@ -29,13 +29,17 @@ def reporting_mistakes() -> Iterator[None]:
         if os.environ.get(ERROR_FILE):
             _hand_to_launcher(str(error), Path(os.environ[ERROR_FILE]))
         else:
-            print(f"{_PREFIX}{error}", file=sys.stderr)
+            show_mistake(error)
         exit_now(MISTAKE)
     except KeyboardInterrupt:
         exit_now(130)
     except Exception as error:  # a normal shutdown would wait for threads that wait for other ranks
         sys.excepthook(type(error), error, error.__traceback__)
         exit_now(1)
+
+
+def show_mistake(error: UserError) -> None:
+    print(f"{_PREFIX}{error}", file=sys.stderr)
 
 
 def _hand_to_launcher(message: str, error_file: Path) -> None:

@@ -17,6 +17,7 @@ from ...data.tokenizer import Tokenizer
 from ..checkpoint.format import CONFIG, MODEL, saved_checkpoints
 from ..config import Config
 from ..reporting.console import log
+from ..reporting.records import METRICS
 from ..settings.compose import load, to_yaml
 from ..world import World
 from .status import STATUS, Status, read_status
@@ -25,16 +26,14 @@ from .watchdog import STACKS
 
 # Whether these may change is for a checkpoint to say: a run can be extended, and a corpus moved.
 LENGTH, DATA_PATHS = ("train.steps", "train.epochs"), ("data.path", "data.eval_path")
-_METRICS, _TOKENIZER = "metrics.jsonl", "tokenizer"
-_REPLACED = (CONFIG, MODEL, _METRICS, _TOKENIZER)
+_TOKENIZER, _LOCK = "tokenizer", ".lock"
+_REPLACED = (CONFIG, MODEL, METRICS, _TOKENIZER)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LOCK_SECONDS = 2  # a job that was just killed holds its lock a moment longer
 
 
 class RunFolder:
     def __init__(self, config: Config, world: World) -> None:
-        self.config, self.world, self.path = config, world, config.run_dir
-        self.status = Status()
+        self.config, self.world, self.path, self.status = config, world, config.run_dir, Status()
 
     def begin(self, step: int, tokenizer: Tokenizer | None, chat_template: str | None) -> None:
         """Call once nothing can refuse the run any more. It goes on after `step`."""
@@ -78,69 +77,66 @@ def open_run_folder(config: Config, world: World) -> Iterator[RunFolder]:
     with ExitStack() as held:
         folder.status = world.on_main(lambda: folder._claim(held))
         try:
-            with _explaining_a_full_disk(folder.path):
-                world.on_all(lambda: _check_shared(folder.path, world))
-                yield folder
-                if world.is_main:
-                    folder.record()
-        except UserError as error:
-            folder.record_failure(str(error), "mistake")
-            raise
+            world.on_all(lambda: _check_shared(folder.path, world))
+            yield folder
+            if world.is_main:
+                folder.record()
         except KeyboardInterrupt:
             folder.record_failure("SIGINT", "stopped")
             raise
         except BaseException as error:
-            folder.record_failure(f"on rank {world.rank}: {error!r}")
-            raise
+            if isinstance(error, OSError) and error.errno in _DISK_FULL:
+                error = UserError(
+                    f"There is no room left for run.dir={folder.path} ({error.strerror}). Its "
+                    "checkpoints are unharmed. Free some space, and the same command resumes it."
+                )
+            if isinstance(error, UserError):
+                folder.record_failure(str(error), "mistake")
+            else:
+                folder.record_failure(f"on rank {world.rank}: {error!r}")
+            raise error
 
 
 def check_run_folder(config: Config, length_is_known: bool = True) -> None:
     """Refuses a folder in which this run would replace anything but its own unsaved steps."""
-    folder = config.run_dir
+    folder, saved = config.run_dir, None
     with _explaining_no_access(folder):
         has_checkpoints, status = bool(saved_checkpoints(folder)), read_status(folder / STATUS)
         present = [name for name in _REPLACED if (folder / name).exists()]
-        has_metrics = _METRICS in present and (folder / _METRICS).stat().st_size > 0
+        has_metrics = METRICS in present and (folder / METRICS).stat().st_size > 0
     if (lost := status.get("saved_step")) and not has_checkpoints:
         raise UserError(
             f"run.dir={folder} had a checkpoint of step {lost:,}, and now has none. Put it back in "
             "checkpoints/ to resume, or remove the folder to start afresh."
         )
-    if has_checkpoints:
-        with suppress(_NoRun):  # each checkpoint has a copy, which is compared when it is restored
-            check_same_run(_saved_config(folder, present), config, but_for=LENGTH + DATA_PATHS)
-    elif has_metrics or (present and "state" not in status):
-        check_same_run(_saved_config(folder, present), config, () if length_is_known else LENGTH)
-
-
-class _NoRun(UserError):
-    """The folder has no settings that we can read."""
-
-
-def _saved_config(folder: Path, present: list[str]) -> Config:
-    try:
-        return load(folder / CONFIG)
-    except Exception as error:  # it may be any file of that name
-        raise _NoRun(
+    if not (has_checkpoints or has_metrics or (present and "state" not in status)):
+        return
+    with suppress(Exception):  # it may be any file of that name
+        saved = load(folder / CONFIG)
+    if saved:
+        free = LENGTH + DATA_PATHS if has_checkpoints else () if length_is_known else LENGTH
+        check_same_run(saved, config, but_for=free)
+    elif not has_checkpoints:  # each has a copy, which is compared when it is restored
+        raise UserError(
             f"run.dir={folder} holds {', '.join(present)}, but is not a Myelin run's folder. "
             "Choose another run.dir."
-        ) from error
+        )
 
 
 def check_same_run(saved: Config, given: Config, but_for: Collection[str]) -> None:
-    before, after = saved.experiment(), given.experiment()
-    was, now = ({key: value for key, _, value in walk(config)} for config in (saved, given))
-    changes = [
-        change
-        for key in sorted((before | after).keys() - set(but_for))
-        if before.get(key) != after.get(key)
-        for change in _changes(key, was[key], now[key])
-    ]
-    if changes:
+    if changes := changed_settings(saved, given, but_for):
         raise UserError(
             f"run.dir={given.run_dir} holds a run with other settings: {'; '.join(changes)}. "
             "Use its settings to resume it, or choose another run.dir."
         )
+
+
+def changed_settings(saved: Config, given: Config, but_for: Collection[str]) -> list[str]:
+    """Of those that define a run, each as "KEY was X, and is now Y"."""
+    before, after = saved.experiment(), given.experiment()
+    was, now = ({key: value for key, _, value in walk(config)} for config in (saved, given))
+    keys = (key for key in sorted(was) if key not in but_for and before.get(key) != after.get(key))
+    return [change for key in keys for change in _changes(key, was[key], now[key])]
 
 
 def _changes(key: str, was: object, now: object) -> Iterator[str]:
@@ -153,53 +149,38 @@ def _changes(key: str, was: object, now: object) -> Iterator[str]:
 
 def _lock(folder: Path, held: ExitStack) -> None:
     """The kernel's lock ends with its process, so a killed job leaves nothing to clean up."""
-    file = held.enter_context((folder / ".lock").open("a+"))
-    # A requeued job's dead node keeps its lock until the file server has given up on it.
-    seconds = 900 if os.environ.get("SLURM_RESTART_COUNT") else _LOCK_SECONDS
-    deadline = time.monotonic() + seconds
-    while True:
+    file = held.enter_context((folder / _LOCK).open("a+"))
+    # A job that was just killed holds its lock a moment longer, and a requeued job's dead node
+    # until the file server has given up on it.
+    for _ in _attempts(900 if os.environ.get("SLURM_RESTART_COUNT") else 2):
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
         except BlockingIOError:
-            if time.monotonic() > deadline:
-                file.seek(0)
-                raise UserError(
-                    f"run.dir={folder} is in use by a live job ({file.read()}). Wait for it, stop "
-                    f"it with `touch {folder / STOP}`, or choose another run.dir."
-                ) from None
-            time.sleep(0.1)
+            continue
         except OSError as error:
             log.warning(f"{folder} has no file locks ({error}): start only one job in it.")
-            break
-    file.truncate(0)
-    file.write(f"process {os.getpid()} on {socket.gethostname()}")
-    file.flush()
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+        return
+    raise UserError(
+        f"run.dir={folder} is in use by a live job ({(folder / _LOCK).read_text()}). Wait for it, "
+        f"stop it with `touch {folder / STOP}`, or choose another run.dir."
+    )
 
 
 def _check_shared(folder: Path, world: World) -> None:
     # Network file systems can take a while to show one node's new file to another.
-    deadline = time.monotonic() + 60
-    while not (folder / ".lock").exists():
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"Rank {world.rank} on {socket.gethostname()} does not see run.dir={folder}. "
-                "Put it on a file system that all nodes share."
-            )
-        time.sleep(1)
-
-
-@contextmanager
-def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _DISK_FULL:
-            raise
+    if not any((folder / _LOCK).exists() for _ in _attempts(60)):
         raise UserError(
-            f"There is no room left for run.dir={folder} ({error.strerror}). Its checkpoints are "
-            "unharmed. Free some space, and the same command resumes the run."
-        ) from error
+            f"Rank {world.rank} on {socket.gethostname()} does not see run.dir={folder}. "
+            "Put it on a file system that all nodes share."
+        )
+
+
+def _attempts(seconds: int) -> Iterator[None]:
+    for _ in range(seconds * 5):
+        yield
+        time.sleep(0.2)
 
 
 @contextmanager

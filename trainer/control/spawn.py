@@ -16,7 +16,7 @@ from ..config import Config
 from ..settings.compose import to_yaml
 from ..world import World
 from .exits import ERROR_FILE, MISTAKE, reported_mistake
-from .stop import Signals
+from .stop import stop_signals
 
 _GRACE_SECONDS = 5  # for the ranks that outlive a failed one to record what they saw
 
@@ -68,12 +68,14 @@ def run_module(
 
 
 def _supervise(children: Sequence[subprocess.Popen[bytes]], first_rank: int) -> tuple[int, bool]:
-    def forward(number: int) -> None:
+    received = []
+
+    def forward(number: signal.Signals) -> None:
+        received.append(number)
         for child in children:
             child.send_signal(number)
 
-    with Signals() as signals:
-        signals.listen(forward)
+    with stop_signals(forward):
         try:
             deadline = math.inf
             while None in (codes := [child.poll() for child in children]):
@@ -88,7 +90,7 @@ def _supervise(children: Sequence[subprocess.Popen[bytes]], first_rank: int) -> 
                 child.wait()
     # A rank that was killed is the cause; those that then lost their connections are not.
     code, index = min(((code, i) for i, code in enumerate(codes) if code), default=(0, 0))
-    if code < 0 and not signals.received:
+    if code < 0 and not received:
         name = signal.Signals(-code).name
         print(f"myelin: rank {first_rank + index} was killed by {name}", file=sys.stderr)
-    return (128 - code if code < 0 else code), bool(signals.received)
+    return (128 - code if code < 0 else code), bool(received)

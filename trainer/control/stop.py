@@ -4,83 +4,73 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ..world import World
+from .exits import ERROR_FILE
 
 STOP = "stop"  # in the run folder
 STOP_FILE = "MYELIN_STOP_FILE"  # a batch script's own, which may be there before the ranks start
-TIME_LIMIT, SAVE_FAILED = "train.max_minutes", "a save failed"
+TIME_LIMIT = "train.max_minutes"
 
-_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-# Where ranks differ, the later one counts. 0 is no request.
-_REASONS = (
-    "",
-    "launcher gone",
-    TIME_LIMIT,
-    STOP_FILE,
-    *(number.name for number in _SIGNALS),
-    "stop file",
-    SAVE_FAILED,
-)
+_ORPHANED, _TOUCHED, _SAVE_FAILED = "launcher gone", "stop file", "a save failed"
+_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGTERM", "SIGINT")
+# Where ranks differ, the later one counts.
+_REASONS = ("", _ORPHANED, TIME_LIMIT, STOP_FILE, *_SIGNALS, _TOUCHED, _SAVE_FAILED)
 _POLL_SECONDS = 1
 _STARTED = time.monotonic()  # this module is imported before torch is
-_LAUNCHER = os.getppid() if "TORCHELASTIC_ERROR_FILE" in os.environ else None
+_LAUNCHER = os.getppid() if ERROR_FILE in os.environ else None
 
 
-class Signals:
-    """Notes the signals that ask for a stop. A second Ctrl-C raises `KeyboardInterrupt`."""
+@contextmanager
+def stop_signals(notify: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Passes on the signals that ask for a stop. A second Ctrl-C raises `KeyboardInterrupt`."""
+    presses = []
 
-    def __init__(self) -> None:
-        self.received = ""
-        self._handlers: dict[int, Any] = {}
-        self._interrupted_at: float | None = None
+    def receive(number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            presses.append(time.monotonic())
+            if presses[-1] > presses[0] + 1:
+                raise KeyboardInterrupt
+            if presses[1:]:  # one key press can come from both the terminal and the launcher
+                return
+        notify(signal.Signals(number))
 
-    def listen(self, notify: Callable[[int], None]) -> None:
-        def receive(number: int, _frame: object) -> None:
-            if number == signal.SIGINT:
-                if self._interrupted_at is None:
-                    self._interrupted_at = time.monotonic()
-                elif time.monotonic() > self._interrupted_at + 1:
-                    raise KeyboardInterrupt
-                else:  # one key press can come from both the terminal and the launcher
-                    return
-            self.received = signal.Signals(number).name
-            notify(number)
-
-        for number in _SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                self._handlers[number] = signal.signal(number, receive)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        for number, handler in self._handlers.items():
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [signal.Signals[name] for name in _SIGNALS if not (is_nohup and name == "SIGHUP")]
+    before = {number: signal.signal(number, receive) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
             signal.signal(number, handler)
 
 
 class Stop:
-    def __init__(
-        self, run_dir: Path, minutes: float | None, signals: Signals, world: World
-    ) -> None:
-        self._signals, self._world = signals, world
-        files = {"stop file": run_dir / STOP, STOP_FILE: os.environ.get(STOP_FILE)}
+    def __init__(self, run_dir: Path, minutes: float | None, world: World) -> None:
+        files = {_TOUCHED: run_dir / STOP, STOP_FILE: os.environ.get(STOP_FILE)}
         self._files = {why: Path(file) for why, file in files.items() if file and world.is_main}
         self._deadline = _STARTED + 60 * (math.inf if minutes is None else minutes)
-        self._next_poll, self._polled = 0.0, ""
+        self._world, self._next_poll, self._signal, self._polled = world, 0.0, "", ""
         self._vote: Any = None
-        signals.listen(self._acknowledge)
+
+    def on_signal(self, number: signal.Signals) -> None:
+        self._signal = number.name
+        if number == signal.SIGINT and self._world.is_main:
+            with suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(2, b"\nStopping after this step. Ctrl-C again quits without saving.\n")
 
     def agree(self, save_failed: bool) -> str:
         """Why to stop now, or "". Every rank asks after every step, and gets the same answer.
 
         Votes travel over gloo during the next step, so asking waits for no device and no rank.
         """
-        own = SAVE_FAILED if save_failed else self._signals.received or self._poll()
+        if not self._polled and (now := time.monotonic()) >= self._next_poll:
+            self._next_poll, self._polled = now + _POLL_SECONDS, self._poll(now)
+        own = _SAVE_FAILED if save_failed else self._signal or self._polled
         if self._world.size == 1:
             return own
         import torch
@@ -96,19 +86,10 @@ class Stop:
         self._vote = work, ballot
         return ""
 
-    def _poll(self) -> str:
-        now = time.monotonic()
+    def _poll(self, now: float) -> str:
         if now >= self._deadline:
             return TIME_LIMIT
-        if now >= self._next_poll and not self._polled:
-            self._next_poll = now + _POLL_SECONDS
-            self._polled = next((why for why, file in self._files.items() if file.exists()), "")
-            # Orphans would hold the devices and the run folder. torchrun dies of SIGUSR1, too.
-            if _LAUNCHER and os.getppid() != _LAUNCHER:
-                self._polled = "launcher gone"
-        return self._polled
-
-    def _acknowledge(self, number: int) -> None:
-        if number == signal.SIGINT and self._world.is_main:
-            with suppress(OSError):  # not `print`, which the signal may have interrupted
-                os.write(2, b"\nStopping after this step. Ctrl-C again quits without saving.\n")
+        # Orphans would hold the devices and the run folder. torchrun dies of SIGUSR1, too.
+        if _LAUNCHER and os.getppid() != _LAUNCHER:
+            return _ORPHANED
+        return next((why for why, file in self._files.items() if file.exists()), "")

@@ -1,7 +1,8 @@
-"""The dashboards that chart a run. Each opens on first use: its import would delay step 1."""
+"""The dashboards that chart a run: TensorBoard, and Weights & Biases if asked for."""
 
 import hashlib
-from importlib.util import find_spec
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from ...common.errors import UserError
@@ -9,45 +10,41 @@ from ...common.settings import walk
 from ..config import Config
 from ..settings.compose import to_yaml
 
+# Groups are shown in alphabetical order, and the loss is to come first. The rest are `system/`.
 _CHARTS = {
     "loss": "loss/train",
     "eval_loss": "loss/held_out",
     "grad_norm": "optimizer/grad_norm",
     "lr": "optimizer/lr",
+    "expert_load_max": "routing/expert_load_max",
+    "expert_load_min": "routing/expert_load_min",
     "steps_per_s": "speed/steps_per_s",
     "tokens_per_s": "speed/tokens_per_s",
     "mfu": "speed/mfu",
-    "expert_load_max": "experts/load_max",
-    "expert_load_min": "experts/load_min",
 }
 
 
-def check_boards(config: Config) -> None:
-    if config.log.wandb and not find_spec("wandb"):
-        raise UserError("log.wandb is set, but wandb is missing. Run: pip install '.[wandb]'")
-
-
 class Boards:
-    """Hides what was charted after `step`, where the run resumes."""
+    """The run resumes after `step`, with the metrics `kept`. What came later is hidden."""
 
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: Config, step: int, kept: Sequence[dict[str, Any]]) -> None:
         from torch.utils.tensorboard import SummaryWriter
         from torch.utils.tensorboard.summary import hparams
 
-        settings = _flat_settings(config)
         self.writer: Any = SummaryWriter(config.run_dir / "tensorboard", purge_step=step + 1)
-        compared = dict.fromkeys(_CHARTS[name] for name in ("loss", "eval_loss", "tokens_per_s"))
-        for summary in hparams(settings, compared):  # `add_hparams` would start a second run
-            self.writer.file_writer.add_summary(summary)
-        self.wandb = _open_wandb(config, settings) if config.log.wandb else None
+        # TensorBoard's default reader ignores `purge_step`, but cuts a curve at a repeated step.
+        last = {chart: (v, row["step"]) for row in kept for chart, v in _charts(row).items()}
+        for chart, point in last.items():
+            self.writer.add_scalar(chart, *point)
+        # Only this run's values: given no list of columns, HParams opens on those that differ.
+        settings = _flat_settings(config)
+        _columns, values, _ending = hparams(settings, {})
+        self.writer.file_writer.add_summary(values)
         self.add_text("config", to_yaml(config), step + 1)
+        self.wandb = _open_wandb(config, settings) if config.log.wandb else None
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
-        charts = {
-            _CHARTS.get(name, f"device/{name}"): value
-            for name, value in metrics.items()
-            if name != "step" and value is not None
-        }
+        charts = _charts(metrics)
         for chart, value in charts.items():
             self.writer.add_scalar(chart, value, metrics["step"])
         self.writer.flush()  # or a kill would leave a gap in the curves
@@ -55,13 +52,17 @@ class Boards:
             self.wandb.log({"step": metrics["step"], **charts})
 
     def add_text(self, title: str, text: str, step: int) -> None:
-        indented = "".join(f"    {line}\n" for line in text.splitlines())  # not read as Markdown
-        self.writer.add_text(title, indented, step)
+        self.writer.add_text(title, textwrap.indent(text, "    "), step)  # not read as Markdown
 
     def close(self) -> None:
         self.writer.close()
         if self.wandb:
             self.wandb.finish()
+
+
+def _charts(metrics: dict[str, Any]) -> dict[str, float]:
+    known = {name: v for name, v in metrics.items() if name != "step" and v is not None}
+    return {_CHARTS.get(name, f"system/{name}"): value for name, value in known.items()}
 
 
 def _flat_settings(config: Config) -> dict[str, Any]:
@@ -70,6 +71,7 @@ def _flat_settings(config: Config) -> dict[str, Any]:
         fields = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else None
         for name, item in (fields or {key: value}).items():
             flat[name] = item if isinstance(item, int | float) else str(item)
+    del flat["run.dir"]  # it names the row
     return flat
 
 
@@ -78,15 +80,9 @@ def _open_wandb(config: Config, settings: dict[str, Any]) -> Any:
 
     folder = config.run_dir.resolve()
     identity = hashlib.sha256(repr((folder, config.experiment())).encode()).hexdigest()[:16]
+    place = {"project": config.log.wandb, "name": folder.name, "id": identity, "dir": folder}
     try:
-        run = wandb.init(
-            project=config.log.wandb,
-            name=folder.name,
-            id=identity,
-            resume="allow",
-            dir=folder,
-            config=settings,
-        )
+        run = wandb.init(**place, resume="allow", config=settings)
     except wandb.Error as error:
         raise UserError(f"log.wandb={config.log.wandb}: {error}") from error
     run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume

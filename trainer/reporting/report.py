@@ -4,9 +4,11 @@ import shlex
 import textwrap
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import psutil
 
+from ...common.errors import UserError
 from ...common.units import GIB
 from ...data.samples import Data
 from ..backends.base import Backend
@@ -15,17 +17,19 @@ from ..control.status import Status
 from ..setup import Setup
 from ..world import World
 from . import console
-from .boards import check_boards
 from .compile_watch import CompileWatch
 from .meter import Meter
-from .records import Metrics, Records
+from .records import Metrics, Records, curve
+
+_OVERFIT = 1.05  # times the best held-out loss: more than noise
 
 
 class Report:
     def __init__(self, config: Config, setup: Setup, backend: Backend, world: World) -> None:
         """Call before the model is split, while it can still count its whole self."""
         self.config, self.setup, self.backend, self.world = config, setup, backend, world
-        check_boards(config)
+        if config.log.wandb and not find_spec("wandb"):
+            raise UserError("log.wandb is set, but wandb is missing. Run: pip install '.[wandb]'")
         self.parameters = setup.model.parameter_count()
         self.flops_per_token = setup.model.flops_per_token()
         self.tokens_per_step = config.train.global_batch * setup.tokens_per_sample
@@ -41,12 +45,9 @@ class Report:
         self.start_up_seconds = time.time() - psutil.Process().create_time()
         if self.world.is_main:
             self.records = Records(config, step)
-        samples = train.steps * train.global_batch
-        epochs = (
-            f"; {train.epochs or samples / size:.3g} epochs" if (size := data.epoch_size) else ""
-        )
-        slots = setup.micro_batch * setup.accumulation * setup.layout.data_ranks
-        padding = f", padded to {slots}" if slots > train.global_batch else ""
+        samples, size = train.steps * train.global_batch, data.epoch_size
+        epochs = f"; {train.epochs or samples / size:.3g} epochs" if size else ""
+        padding = f", padded to {setup.slots}" if setup.slots > train.global_batch else ""
         console.show_table(
             {
                 "recipe": config.recipe,
@@ -78,15 +79,14 @@ class Report:
             self.records.write(metrics)
 
     def end(self, status: Status) -> None:
-        rows, meter, step = {}, self.meter, status.step
-        folder = shlex.quote(str(self.config.run_dir))
-        can_speak = status.saved_step == step and not self.config.data.synthetic
-        if can_speak and step == self.config.train.steps:
+        config, meter, step, rows = self.config, self.meter, status.step, {}
+        folder, is_finished = shlex.quote(str(config.run_dir)), step == config.train.steps
+        can_speak = status.saved_step == step and not config.data.synthetic
+        if can_speak and is_finished:
             self._show_sample(step)
-        history = self.records.history if self.records else []
-        evaluated = [(row["eval_loss"], row["step"]) for row in history if row.get("eval_loss")]
-        if evaluated:
-            rows["best held-out loss"] = "{:.4f}, at step {:,}".format(*min(evaluated))
+        is_evaluated = self.records and not config.data.synthetic
+        if is_evaluated and (losses := curve(config.run_dir, "eval_loss")):
+            rows["best held-out loss"] = _best(losses)
         spent = {"start-up": self.start_up_seconds, "warm-up": meter.warmup.seconds}
         spent |= {"training": meter.steady.seconds} | meter.pauses
         rows["time"] = ", ".join(f"{name} {console.duration(s)}" for name, s in spent.items())
@@ -95,14 +95,17 @@ class Report:
             again = console.duration(lost / span.steps_per_s)
             rows["lost to the restart"] = f"at least {lost:,} steps after the checkpoint, {again}"
         rows["curves"] = f"tensorboard --logdir {folder}"
-        if step < self.config.train.steps and status.saved_step:
+        if not is_finished and status.saved_step:
             rows["next"] = "the same command, without any train.stop_at, resumes the run"
+        elif can_speak and ":" in (own := config.model.implementation):
+            named = f"--implementation {shlex.quote(own)}"
+            rows["next"] = f"myelin generate {folder} {named} --prompt TEXT"
         elif can_speak:
             rows["next"] = f"myelin generate {folder} --prompt TEXT, or myelin export {folder} OUT"
         console.show_table(rows)
 
         speed = self._speed(span.steps_per_s)
-        ending = "Finished" if step == self.config.train.steps else f"Stopped ({status.reason})"
+        ending = "Finished" if is_finished else f"Stopped ({status.reason})"
         mfu = f", MFU {speed['mfu']:.1%}" if speed["mfu"] is not None else ""
         console.log.info(
             f"{ending} at step {step:,}. Over {span.steps:,} timed steps: "
@@ -128,3 +131,9 @@ class Report:
         peak = self.backend.peak_flops()
         mfu = tokens_per_s * self.flops_per_token / (peak * self.world.size) if peak else None
         return {"steps_per_s": steps_per_s, "tokens_per_s": tokens_per_s, "mfu": mfu}
+
+
+def _best(losses: list[tuple[float, int]]) -> str:
+    (best, step), (last, _) = min(losses), losses[-1]
+    risen = f"; it has since risen to {last:.4f}, so use fewer steps or more data"
+    return f"{best:.4f}, at step {step:,}{risen if last > best * _OVERFIT else ''}"

@@ -1,7 +1,10 @@
 """The command line that every command taking OVERRIDES shares."""
 
 import argparse
+from collections.abc import Sequence
+from pathlib import Path
 
+from ...common.errors import UserError
 from ..config import Config
 
 
@@ -17,11 +20,16 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_config(arguments: argparse.Namespace) -> Config:
-    from pathlib import Path
+def parse(parser: argparse.ArgumentParser, words: Sequence[str] | None) -> argparse.Namespace:
+    arguments, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        hint = ". A setting is KEY=VALUE, with no dashes." if "overrides" in arguments else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return arguments
 
-    from ...common.errors import UserError
-    from .compose import compose, load
+
+def read_config(arguments: argparse.Namespace) -> Config:
+    from .compose import compose, load  # not for --help
 
     if not arguments.config_file:
         return compose(arguments.overrides, arguments.config_dir)

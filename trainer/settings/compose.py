@@ -1,4 +1,4 @@
-"""From a recipe and overrides to a checked `Config`, through Hydra. Free of torch."""
+"""From a recipe and overrides to a checked `Config`, through Hydra."""
 
 import itertools
 import sysconfig
@@ -12,24 +12,15 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from ...common.errors import UserError, suggest
-from ...common.settings import walk
+from ...common.errors import UserError
 from ...models.config import brings_shape
 from ..config import Config
-
-_RECIPES = Path(__file__).parents[2] / "recipes"
-_GROUPS = ("data", "optimizer")
-_SETTINGS = {key: declared for key, declared, _ in walk(Config())}
-
-ConfigStore.instance().store(name="schema", node=Config)
-OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
-OmegaConf.register_new_resolver("recipes", lambda: str(_RECIPES), replace=True)
+from .overrides import for_hydra, no_such_setting, quote, setting_of, split, swept_values
+from .recipes import SHIPPED, stated_settings
 
 
 def _scratch_or_pretrained(from_scratch: Any, for_pretrained: Any, *, _root_: Any) -> Any:
@@ -37,52 +28,53 @@ def _scratch_or_pretrained(from_scratch: Any, for_pretrained: Any, *, _root_: An
     return for_pretrained if brings_shape(_root_.model.pretrained) else from_scratch
 
 
+ConfigStore.instance().store(name="schema", node=Config)
+OmegaConf.register_new_resolver("stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
+OmegaConf.register_new_resolver("recipes", lambda: str(SHIPPED), replace=True)
 OmegaConf.register_new_resolver("scratch_or_pretrained", _scratch_or_pretrained, replace=True)
 
 
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     """`config_dir` holds the user's own recipes, as `recipe/NAME.yaml`."""
-    typed = dict(_split(override) for override in overrides)
-    if (pretrained := typed.get("model.pretrained")) != "null" and brings_shape(pretrained):
-        typed.setdefault("data.tokenizer", "null")  # or a recipe's would win
-    if "train.steps" in typed:
-        typed.setdefault("train.epochs", "null")  # or a recipe's epochs would win
+    typed = dict(map(split, overrides))
     recipe = typed.pop("recipe", "tiny")
-    recipes = recipe_names(config_dir)
-    if recipe not in recipes:
-        raise UserError(f"recipe={recipe} does not exist. {suggest(recipe, recipes)}")
-    arguments = [f"recipe@_global_={_quote(recipe)}"]
-    arguments += [_for_hydra(key, value) for key, value in typed.items()]
+    words = [f"recipe@_global_={quote(recipe)}", *itertools.starmap(for_hydra, typed.items())]
     if config_dir:
-        arguments.append(f"hydra.searchpath=[{_quote(f'file://{Path(config_dir).resolve()}')}]")
+        words.append(f"hydra.searchpath=[{quote(f'file://{Path(config_dir).resolve()}')}]")
     with (
         _explained(),
         warnings.catch_warnings(action="ignore"),
         hydra.initialize_config_module("myelin.recipes", version_base="1.3"),
     ):
-        composed = hydra.compose("config", arguments)
+        layers = [*stated_settings(recipe, config_dir), set(map(setting_of, typed))]
+        composed = hydra.compose("config", words)
         composed.recipe = recipe
-        if brings_shape(composed.model.pretrained) and any("model.config" in key for key in typed):
+        _settle_rivals(composed, {key: i for i, keys in enumerate(layers, 1) for key in keys})
+        return _completed(composed)
+
+
+def _settle_rivals(composed: Any, stated_in: dict[Any, int]) -> None:
+    """Of two settings that answer one question, the one stated later is never ignored."""
+
+    def follows(later: str, earlier: str) -> bool:
+        return stated_in.get(later, 0) > stated_in.get(earlier, 0) > 0
+
+    if follows("train.steps", "train.epochs"):
+        composed.train.epochs = None
+    if brings_shape(composed.model.pretrained):
+        if follows("model.pretrained", "data.tokenizer"):
+            composed.data.tokenizer = None
+        if composed.model.config and not follows("model.pretrained", "model.config"):
             raise UserError(
                 "model.pretrained brings its own shape. Leave out model.config, or set "
                 "model.pretrained=null."
             )
-        return _completed(composed)
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each point of a `--multirun`."""
-    axes = []
-    for override in overrides:
-        key, value = _split(override)
-        if _is_taken_as_typed(key, value):
-            values: Any = value.split(",")
-        else:
-            with _explained():
-                parsed = OverridesParser.create().parse_override(override)
-                values = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [value]
-        axes.append([f"{key}={value}" for value in values])
-    return [list(point) for point in itertools.product(*axes)]
+    with _explained():
+        return [list(point) for point in itertools.product(*map(swept_values, overrides))]
 
 
 def to_yaml(config: Config) -> str:
@@ -97,16 +89,8 @@ def load(path: Path) -> Config:
         return _completed(OmegaConf.merge(OmegaConf.structured(Config), saved))
 
 
-def recipe_names(config_dir: str | None = None) -> list[str]:
-    if config_dir and not Path(config_dir, "recipe").is_dir():
-        raise UserError(f"--config-dir {config_dir} has no recipe/ folder. Put recipes in one.")
-    folders = [_RECIPES, *([Path(config_dir)] if config_dir else [])]
-    return sorted({file.stem for folder in folders for file in folder.glob("recipe/*.yaml")})
-
-
 def _completed(composed: Any) -> Config:
-    config = OmegaConf.to_object(composed)
-    assert isinstance(config, Config)
+    config: Any = OmegaConf.to_object(composed)
     config.complete()
     return config
 
@@ -119,61 +103,26 @@ def _escaped(value: Any) -> Any:
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
-def _split(override: str) -> tuple[str, str]:
-    key, has_value, value = override.partition("=")
-    if not has_value:
-        raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, as in train.steps=100.")
-    return key, value
-
-
-def _is_taken_as_typed(key: str, value: str) -> bool:
-    declared = _SETTINGS.get(key.lstrip("+"))
-    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    is_structure = value[:1] + value[-1:] in ("{}", "[]")
-    return bool(declared and declared.as_typed) and not (
-        is_quoted or is_structure or value == "null"
-    )
-
-
-def _for_hydra(key: str, value: str) -> str:
-    name = key.lstrip("+~")
-    is_inside_a_setting = any(name.startswith(f"{known}.") for known in _SETTINGS)
-    if name not in _SETTINGS and name not in _GROUPS and not is_inside_a_setting:
-        raise UserError(f"There is no setting '{name}'. {_suggest_key(name)}")
-    if _is_taken_as_typed(key, value):
-        return f"{key}={_quote(value)}"
-    return f"++{name}={value}" if is_inside_a_setting else f"{key}={value}"
-
-
-def _suggest_key(name: str) -> str:
-    in_a_section = [key for key in _SETTINGS if key.endswith(f".{name}")]
-    if in_a_section:
-        return f"Did you mean {' or '.join(in_a_section)}?"
-    return suggest(name, _SETTINGS)
-
-
-def _quote(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
         choices = f" Choose from {', '.join(error.options)}." if error.options else ""
-        raise UserError(f"There is no config '{error.missing_cfg_file}'.{choices}") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
+        corpus = " A corpus goes in data.path." if "synthetic" in choices else ""
+        message = f"There is no config '{error.missing_cfg_file}'.{choices}{corpus}"
+        raise UserError(message) from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
         cause: Any = error
         while not isinstance(cause, OmegaConfBaseException) and cause.__context__:
             cause = cause.__context__
         key = getattr(cause, "full_key", None)
         if key and isinstance(cause, ConfigKeyError | ConfigAttributeError):
-            raise UserError(f"There is no setting '{key}'. {_suggest_key(key)}") from error
-        if key:
-            raise UserError(f"{key} is not valid: {str(cause).splitlines()[0]}") from error
-        if "Ambiguous value" in str(error):
-            raise UserError(
-                f"{str(error).splitlines()[0]}. For a sweep, add --multirun."
-            ) from error
-        raise UserError(f"The settings could not be read: {error}") from error
+            message = no_such_setting(key)
+        elif key:
+            message = f"{key} is not valid: {str(cause).splitlines()[0]}"
+        elif "Ambiguous value" in str(error):
+            message = f"{str(error).splitlines()[0]}. For a sweep, add --multirun."
+        else:
+            message = f"The settings could not be read: {error}"
+        raise UserError(message) from error
