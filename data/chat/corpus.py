@@ -83,7 +83,7 @@ class Chats:
                     tokens, end = self.tokens.read(start, length).view(TOKEN), at + length - 1
                     inputs[row, at:end] = tokens["id"][:-1]
                     targets[row, at:end] = np.where(tokens["is_target"], tokens["id"], IGNORE)[1:]
-                    starts[row, end:] = at = end
+                    starts[row, end:], at = end, end
         return text_batch(inputs, targets, starts if self.packs else None)
 
 
@@ -131,9 +131,9 @@ def _choose_held_out(store: ChatStore, most_sequences: int, seq_len: int) -> np.
     room = min(most_sequences, int(store.tokens.size // seq_len * MOST_HELD_OUT)) * seq_len
     conversations = store.transcripts["conversation"]
     sizes = np.bincount(conversations, store.transcripts["length"])
-    drawn = (shuffled(index, len(sizes), 0) for index in range(len(sizes)))
     held = []
-    for conversation in drawn:
+    for index in range(len(sizes)):
+        conversation = shuffled(index, len(sizes), 0)
         if (room := room - sizes[conversation]) < 0:
             break
         held.append(conversation)

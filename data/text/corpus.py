@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ..config import DataConfig
 from ..hub import HubSource
 from ..order import Interleaving, block_around, shuffled, shuffled_in_blocks
 from ..samples import Data
+from ..shards import Shard
 from ..sources import Source
 from ..tokenizer import Tokenizer
 from .encoder import Encoder
@@ -32,46 +35,40 @@ class TextCorpus:
         encoder, self.mixture = Encoder(tokenizer, config), Interleaving(weights)
         for record in filter(None, (source.first() for source in sources)):
             encoder.columns_of(record)  # refuses a wrong one before hours of other work
-        # What the run takes of each source: samples to train on, and sequences to hold out.
-        self.samples = [math.inf] if samples is None else self.mixture.counts(samples)
+        counts = [None] if samples is None else self.mixture.counts(samples)
         held_out = 0 if config.eval_path else config.held_out
-        self.held_out = [math.ceil(held_out * weight / sum(weights)) for weight in weights]
-        wanted = map(self._tokens_wanted, self.samples, self.held_out)
-        self.stores = [TextStore(source, encoder, next(wanted, math.inf)) for source in sources]
+        self.shares = [
+            _Share(source, encoder, config.seq_len, count, math.ceil(held_out * w / sum(weights)))
+            for source, count, w in zip(sources, counts, weights, strict=False)
+        ]
+        self.stores = [share.store for share in self.shares]
+        if config.eval_path:
+            self.stores.append(TextStore(sources[-1], encoder))
 
     def data(self, seed: int) -> Data:
-        config, seq_len = self.config, self.config.seq_len
+        config, seq_len, shares = self.config, self.config.seq_len, self.shares
         for store in self.stores:
             self._check(store)
-        splits = [
-            _Split(store, held_out, seq_len, self.tokenizer.eos)
-            for store, held_out in zip(self.stores, self.held_out, strict=False)
-        ]
-        spans = [(split.store.tokens, span) for split in splits for span in split.held_out]
+        spans = [(share.store.tokens, span) for share in shares for span in share.held_out]
         if config.eval_path:
             spans = [(tokens := self.stores[-1].tokens, range(tokens.size))]
         held_out = Windows(spans, seq_len)
 
         def window(index: int) -> np.ndarray:
             number, index = self.mixture.locate(index)
-            return splits[number].window(index, seed)
+            return shares[number].window(index, seed)
 
-        isolating, is_mixture = self.tokenizer if config.isolate_documents else None, splits[1:]
-        described = map(_Split.describe, splits, self.samples if is_mixture else [0])
+        isolating = self.tokenizer if config.isolate_documents else None
+        described = [share.describe(with_epochs=len(shares) > 1) for share in shares]
         settings = (_SAMPLING, seed, seq_len, config.isolate_documents, self.mixture.shares)
         return Data(
             Packed(window, seq_len, isolating),
             "; ".join([*described, f"{held_out.token_count:,} held out"]),
-            key_of(settings, [split.fingerprint for split in splits]),
+            key_of(settings, [share.fingerprint for share in shares]),
             Packed(held_out.read, seq_len, isolating) if held_out.size else None,
             held_out.size,
-            splits[0].train.size if self.stores[0].is_complete and not is_mixture else None,
+            shares[0].train.size if len(shares) == 1 and shares[0].store.is_complete else None,
         )
-
-    def _tokens_wanted(self, samples: float, held_out: int) -> float:
-        """Each held-out span costs training its own tokens and one more."""
-        windows = samples if samples == math.inf else block_around(max(0, int(samples) - 1)).stop
-        return (windows + held_out) * self.config.seq_len + held_out + 1
 
     def _check(self, store: TextStore) -> None:
         tokens, name, tokenizer = store.tokens, store.source.name, self.tokenizer
@@ -94,21 +91,40 @@ class TextCorpus:
             log.warning(problem)
 
 
-class _Split:
-    """A source's tokens, as windows to train on and spans held out."""
+class _Share:
+    """One source's part in the run: `samples` to train on, if known, and `sequences` held out."""
 
-    def __init__(self, store: TextStore, held_out: int, seq_len: int, eos: int) -> None:
-        self.store, tokens, streams = store, store.tokens, isinstance(store.source, HubSource)
-        # A stream's samples must not depend on how much of it is here: only its head is certain.
-        fixed = tokens.shards[:1] if streams else tokens.shards
-        region = sum(shard.tokens for shard in fixed)
-        self.held_out = held_out_spans(tokens, region, held_out, seq_len, eos)
-        bounds = [(span.start, span.stop) for span in self.held_out]
-        edges = [0, *(edge for pair in bounds for edge in pair), tokens.size]
-        self.train = Windows([(tokens, s) for s in map(range, edges[::2], edges[1::2])], seq_len)
-        digests = [shard.digest for shard in fixed]
-        self.fingerprint = key_of(digests, bounds, store.source.stamp if streams else None)
-        self._order = shuffled_in_blocks if streams else shuffled
+    def __init__(
+        self, source: Source, encoder: Encoder, seq_len: int, samples: int | None, sequences: int
+    ) -> None:
+        self.seq_len, self.samples, self.sequences = seq_len, samples, sequences
+        self.eos, self.streams = encoder.tokenizer.eos, isinstance(source, HubSource)
+        windows = math.inf if samples is None else block_around(max(0, samples - 1)).stop
+        # Each held-out span costs training its own tokens and one more.
+        self.store = TextStore(source, encoder, (windows + sequences) * seq_len + sequences + 1)
+
+    @property
+    def _certain(self) -> Sequence[Shard]:
+        """A stream's samples must not depend on how much of it is here, so only its head."""
+        return self.store.tokens.shards[: 1 if self.streams else None]
+
+    @cached_property
+    def held_out(self) -> list[range]:
+        region = sum(shard.tokens for shard in self._certain)
+        return held_out_spans(self.store.tokens, region, self.sequences, self.seq_len, self.eos)
+
+    @cached_property
+    def train(self) -> Windows:
+        tokens = self.store.tokens
+        edges = [0, *(edge for span in self.held_out for edge in (span.start, span.stop))]
+        spans = map(range, edges[::2], [*edges[1::2], tokens.size])
+        return Windows([(tokens, span) for span in spans], self.seq_len)
+
+    @property
+    def fingerprint(self) -> str:
+        spans = [(span.start, span.stop) for span in self.held_out]
+        stamp = self.store.source.stamp if self.streams else None
+        return key_of([shard.digest for shard in self._certain], spans, stamp)
 
     def window(self, index: int, seed: int) -> np.ndarray:
         if not self.store.is_complete and block_around(index).stop > self.train.size:
@@ -116,16 +132,17 @@ class _Split:
                 f"Only the tokens that the run uses were taken from {self.store.source.name}, and "
                 "this sample lies past them. Raise train.steps or train.stop_at."
             )
-        return self.train.read(self._order(index, self.train.size, seed))
+        order = shuffled_in_blocks if self.streams else shuffled
+        return self.train.read(order(index, self.train.size, seed))
 
-    def describe(self, samples: float) -> str:
+    def describe(self, with_epochs: bool) -> str:
         source = self.store.source
         commit = f" at {source.commit}" if isinstance(source, HubSource) else ""
         text = f"{source.name}{commit}: {self.train.token_count:,} tokens"
         if not self.store.is_complete:
             text += " streamed (under 1 epoch)"
-        elif samples:
-            text += f" ({samples / self.train.size:.3g} epochs)"
+        elif with_epochs and self.samples is not None:
+            text += f" ({self.samples / self.train.size:.3g} epochs)"
         if empty := sum(shard.empty_documents for shard in self.store.tokens.shards):
             text += f", {empty:,} empty {'document' if empty == 1 else 'documents'} left out"
         return text

@@ -2,16 +2,21 @@ import errno
 import os
 import shutil
 import signal
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from myelin.common.errors import UserError
 from myelin.data import sources
+from myelin.data.cache import claim, write_note
 from myelin.data.config import DataConfig
 from myelin.data.corpus import is_prepared
 from myelin.data.text import writer
 from myelin.data.text.encoder import Encoder
+from myelin.data.text.store import TextStore
+from myelin.data.tokenizer import load_tokenizer
 from tests.support.corpora import documents, framed, opened, stored, targets, write_lines
 from tests.support.ranks import launch, run_ranks
 
@@ -93,7 +98,6 @@ def test_preparation_goes_on_after_a_kill(seen):
 
 def prepare_as_a_host(path, ranks_a_host):
     import socket
-    import time
 
     rank, arrived = int(os.environ["RANK"]), Path(path).with_name("arrived")
     socket.gethostname = lambda: f"host{rank // ranks_a_host}"
@@ -114,6 +118,19 @@ def test_hosts_share_the_work_and_every_rank_gets_all_of_it():
     work = [seen for _, seen in results]
     assert work[0] + work[1] and work[2] + work[3]
     assert sorted(text for seen in work for text in seen) == sorted(TEXTS)
+
+
+def test_a_process_that_waits_shows_the_progress_of_the_one_that_works(monkeypatch, caplog):
+    source = sources.find_source([write_lines("a.jsonl", TEXTS)], "data.path")
+    waiting = TextStore(source, Encoder(load_tokenizer("bytes"), DataConfig()))
+    write_note(waiting._turn, {"line": "of a process that is long dead"})
+    other = ExitStack()
+    other.enter_context(claim(waiting._turn))
+    moves = [other.close, lambda: write_note(waiting._turn, {"line": "half way"})]
+    monkeypatch.setattr(time, "sleep", lambda _: moves.pop()())
+    with caplog.at_level("INFO", "myelin"):
+        assert waiting.prepare().tokens.size == len(framed(TEXTS))
+    assert "half way" in caplog.text and "long dead" not in caplog.text
 
 
 def test_lost_tokens_are_named_and_made_again(seen, cache):
