@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .kernels.products import add_product, product
+
 INPUT, WEIGHT, GRADIENT = range(3)  # the roles of a matrix
 
 
@@ -23,18 +25,7 @@ class Operand:
 
 
 def multiply(left: Operand, right: Operand) -> Tensor:
-    if left.unit is None or right.unit is None:
-        return left.rows @ right.columns.T
-    # As in Transformer Engine, only the forward pass takes the quicker, coarser accumulator.
-    is_forward = left.rows.dtype == right.columns.dtype
-    return torch._scaled_mm(
-        left.rows,
-        right.columns.T,
-        left.unit,
-        right.unit,
-        out_dtype=torch.bfloat16,
-        use_fast_accum=is_forward,
-    )
+    return product(left.rows, right.columns, left.unit, right.unit)
 
 
 class Resident:
@@ -47,7 +38,7 @@ class Resident:
 
     def add_to_gradient(self, left: Operand, right: Operand) -> None:
         factors = left.rows, right.columns, left.unit, right.unit
-        torch.ops.myelin.add_product(self.gradient, self.is_stale, *factors)
+        add_product(self.gradient, self.is_stale, *factors)
 
 
 class Matmul:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..models.decoder import Decoder
 from ..models.linear import linear_groups, train_through
-from ..models.matmul import Matmul, Operand, Resident, multiply
+from ..models.matmul import Matmul, Resident
 from .wrapping import wrap_forward
 
 
@@ -77,29 +77,3 @@ class ResidentWeights:
         places = torch.searchsorted(ordered, ids)
         sums = torch.ops.aten.embedding_dense_backward(grad.float(), places, len(ids), -1, False)
         self.table.gradient.index_add_(0, ordered, sums.to(self.table.gradient.dtype))
-
-
-@torch.library.custom_op("myelin::add_product", mutates_args=("total", "is_stale"))
-def _add_product(
-    total: Tensor,
-    is_stale: Tensor,
-    rows: Tensor,
-    columns: Tensor,
-    row_unit: Tensor | None,
-    column_unit: Tensor | None,
-) -> None:
-    """Adds `rows @ columns.T` to `total`, or replaces a stale one, which saves clearing it."""
-    keep = 0 if is_stale else 1
-    is_stale.fill_(False)
-    if row_unit is not None:  # FP8 matmuls cannot add to their output
-        left, right = Operand(rows, rows, row_unit), Operand(columns, columns, column_unit)
-        if keep:
-            total.add_(multiply(left, right))
-        else:
-            torch._scaled_mm(
-                rows, columns.T, row_unit, column_unit, out_dtype=total.dtype, out=total
-            )
-    elif total.dtype == rows.dtype or not total.is_cuda:
-        total.addmm_(rows.to(total.dtype), columns.T.to(total.dtype), beta=keep)
-    else:
-        torch.addmm(total, rows, columns.T, total.dtype, beta=keep, out=total)
