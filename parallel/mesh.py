@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -24,10 +24,14 @@ class Mesh:
     """
 
     def __init__(
-        self, layout: Layout, device: torch.device, order: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        device: torch.device,
+        order: Sequence[int] | None = None,
+        renames_groups: bool = False,
     ) -> None:
         """`order` lists the rank at each place of the mesh, where that is not 0, 1, 2..."""
-        self.layout, self.device = layout, device
+        self.layout, self.device, self.renames_groups = layout, device, renames_groups
         self.sizes = layout.degrees | {"fsdp": layout.fsdp_ranks, "ep": layout.ep}
         self.sizes["expert_fsdp"] = layout.fsdp_ranks // layout.ep
         self.world = Group()
@@ -59,7 +63,12 @@ class Mesh:
         if self.sizes[axis] == 1:
             return Group()
         mesh = self[axis]
-        return Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+        name = mesh.get_group().group_name
+        if self.renames_groups:  # torch numbers them, and so gives each rank other graphs
+            name, registry = f"{axis} of {self.layout}", cast(Any, dist.distributed_c10d)
+            registry._unregister_process_group(name)  # an earlier mesh's
+            registry._register_process_group(name, mesh.get_group())
+        return Group(name, mesh.size(), mesh.get_local_rank())
 
     @property
     def data_rank(self) -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from ..data.samples import Data
-from ..parallel.mesh import Mesh
 from .backends.base import Backend
 from .checkpoint.mirror import mirroring
 from .checkpoint.resume import resume
@@ -71,7 +70,7 @@ def open_job(config: Config, backend: Backend, world: World) -> Iterator[Job]:
         if world.is_main:
             console.copy_console_to(config.run_dir / "logs/train.log")
         backend.prepare(setup, config.data.isolate_documents, world, device)
-        mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
+        mesh = setup.mesh(device)
         # For dropout: ranks with other samples draw other masks, and TP ranks the same ones.
         torch.manual_seed(hash((config.seed, mesh.data_rank)) % 2**63)
         step = TrainStep(setup, config.optimizer, backend, mesh)

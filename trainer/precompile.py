@@ -3,7 +3,6 @@
 import torch
 
 from ..parallel.layout import Layout
-from ..parallel.mesh import Mesh
 from .backends.choice import choose_backend
 from .config import Config
 from .fake_group import join_fake_group
@@ -33,7 +32,7 @@ def compile_rank(config: Config, device_name: str, world: World) -> Compiled:
     device = backend.start(alone)
     join_fake_group(setup.layout, world.rank, device.type)
     backend.prepare(setup, config.data.isolate_documents, alone, device)
-    mesh = Mesh(setup.layout, device, backend.rank_order(setup.layout))
+    mesh = setup.mesh(device)
     samples = open_data(config, setup.model, None).train
     step = TrainStep(setup, config.optimizer, backend, mesh)
     for weight in step.model.weights.values():

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+import torch
+
 from ..common.errors import UserError
 from ..common.units import GIB
 from ..data.tokenizer import Tokenizer
 from ..models.base import Model
 from ..models.build import build_model
 from ..parallel.layout import Layout, check_layout, resolve_layout
+from ..parallel.mesh import Mesh
 from ..parallel.sharded import Execution
 from .backends.base import Backend
 from .config import Config, TrainConfig
@@ -37,6 +40,12 @@ class Setup:
     def slots(self) -> int:
         """The sequences of a step, with its padding."""
         return self.micro_batch * self.accumulation * self.layout.data_ranks
+
+    def mesh(self, device: torch.device) -> Mesh:
+        """Inductor's cache is keyed by groups' names. AWS's compiler looks up torch's own."""
+        backend = self.footprint.backend
+        order = backend.rank_order(self.layout)
+        return Mesh(self.layout, device, order, backend.compile_backend == "inductor")
 
     def is_comfortable_on(self, world: World) -> bool:
         backend = self.footprint.backend

@@ -49,14 +49,9 @@ def test_a_host_with_no_device_fills_the_neff_cache_for_four_ranks(tmp_path, lay
 
 
 @pytest.mark.slow
-def test_inductors_cache_is_filled_for_two_ranks(tmp_path):
-    words = [
-        "recipe=mlp",
-        "device=cpu",
-        "compile=true",
-        "cluster.ranks_per_node=2",
-        "train.steps=2",
-    ]
+def test_inductors_cache_is_filled_with_the_collectives_of_four_ranks(tmp_path):
+    words = ["recipe=mlp", "device=cpu", "compile=true", "parallel.traced=true", "train.steps=2"]
+    words += ["cluster.ranks_per_node=4", "parallel.replicate=2"]  # two FSDP groups
     env = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(tmp_path / "inductor")}
     (compiled,) = misses(myelin("precompile", *words, env=env))
     assert compiled > 0

@@ -5,7 +5,6 @@ import torch
 
 from myelin.data.samples import IGNORE, text_batch
 from myelin.data.synthetic import RandomTokens
-from myelin.parallel.mesh import Mesh
 from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.loader import Loader
 from myelin.trainer.settings.compose import compose
@@ -67,7 +66,7 @@ class Trial:
         self.setup = setup = decide(config, rig.backend, rig.world, None)
         if rig.backend.name == "cuda":
             rig.backend.prepare(setup, config.data.isolate_documents, rig.world, rig.device)
-        mesh = Mesh(setup.layout, rig.device, rig.backend.rank_order(setup.layout))
+        mesh = setup.mesh(rig.device)
         self.step = TrainStep(setup, config.optimizer, rig.backend, mesh)
         set_starting_weights(config.model, config.seed, self.step.model, resumed=False)
         self.loader = Loader(mesh, setup.micro_batch, setup.accumulation, False)

@@ -92,8 +92,9 @@ def _serve(results: Connection, setup: Setup, target: Target, rank: int) -> None
 def _trace(setup: Setup, target: Target, rank: int) -> Trace:
     backend, layout = target.backend, setup.layout
     join_fake_group(layout, rank)
-    mesh = Mesh(layout, torch.device("cpu"), backend.rank_order(layout))
-    groups = {mesh.group(axis).name: axis for axis, (size, _) in axes(layout).items() if size > 1}
+    mesh = setup.mesh(torch.device("cpu"))
+    spanned = [axis for axis, (size, _) in axes(layout).items() if size > 1]
+    groups = {mesh[axis].get_group().group_name: axis for axis in spanned}
     observer = Observer({mesh.world.name: "world"} | groups)
     utilities: Any = sys.modules.get("transformers.utils.import_utils")
     if utilities and not setup.footprint.config.data.isolate_documents:
