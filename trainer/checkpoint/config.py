@@ -38,6 +38,6 @@ class RunConfig:
     hang_seconds: float = setting(
         300,
         "End a job of several ranks after this long without a step, or five times its slowest "
-        "step if that is longer. 0 is never.",
+        "step if that is longer. Compiling and saving get ten times as long. 0 is never.",
         minimum=0,
     )

@@ -15,7 +15,6 @@ and beside those, what DCP lacks:
 
 import json
 import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,14 +47,19 @@ class Chunk(NamedTuple):
     checksum: str
 
 
-@dataclass(frozen=True)
-class Manifest:
+class SavedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: list[tuple[str, Chunk]]  # each with the name of its file
+
+
+class Manifest(NamedTuple):
     step: int
     data_fingerprint: str
     files: dict[str, str]  # checksums, by name
 
     def encode(self) -> bytes:
-        fields = asdict(self)
+        fields = self._asdict()
         return json.dumps({"format": FORMAT, **fields, "checksum": _seal(fields)}).encode()
 
     @staticmethod
@@ -82,10 +86,13 @@ def data_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def parse_index(index: bytes) -> list[tuple[int, Chunk]]:
-    """Every chunk, with the rank whose file holds it."""
-    lines = enumerate(index.splitlines())
-    return [(rank, Chunk(*row)) for rank, line in lines for row in json.loads(line)]
+def parse_index(index: bytes) -> dict[str, SavedTensor]:
+    tensors: dict[str, SavedTensor] = {}
+    for rank, line in enumerate(index.splitlines()):
+        for chunk in map(Chunk._make, json.loads(line)):
+            saved = tensors.setdefault(chunk.name, SavedTensor(tuple(chunk.shape), chunk.dtype, []))
+            saved.chunks.append((data_file(rank), chunk))
+    return tensors
 
 
 def saved_checkpoints(run_dir: Path) -> dict[int, Path]:

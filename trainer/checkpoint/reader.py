@@ -10,7 +10,6 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -30,19 +29,12 @@ from .format import (
     Chunk,
     Damaged,
     Manifest,
-    data_file,
+    SavedTensor,
     parse_index,
     saved_checkpoints,
 )
 
 _Region = tuple[slice, ...]
-
-
-@dataclass(frozen=True)
-class SavedTensor:
-    shape: torch.Size
-    dtype: torch.dtype
-    chunks: list[tuple[int, Chunk]] = field(default_factory=list, repr=False)
 
 
 class Checkpoint:
@@ -62,31 +54,25 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, SavedTensor]:
         """`model.NAME` for each trainable weight, then `optimizer.*` and `random.*`."""
-        tensors: dict[str, SavedTensor] = {}
-        for rank, chunk in parse_index(self.checked(INDEX)):
-            if chunk.name not in tensors:
-                dtype = getattr(torch, chunk.dtype)
-                tensors[chunk.name] = SavedTensor(torch.Size(chunk.shape), dtype)
-            tensors[chunk.name].chunks.append((rank, chunk))
-        return tensors
+        return parse_index(self.checked(INDEX))
 
     def read(self, name: str, region: _Region = ()) -> Tensor:
         """`tensor[region]`, on the host. The slices have no step."""
         saved = self.tensors[name]
         cuts = region + (slice(None),) * (len(saved.shape) - len(region))
         spans = [range(length)[cut] for length, cut in zip(saved.shape, cuts, strict=True)]
-        values = torch.empty([len(span) for span in spans], dtype=saved.dtype)
-        self.load({name: Shard(values, saved.shape, tuple(span.start for span in spans))})
+        values = torch.empty([len(span) for span in spans], dtype=getattr(torch, saved.dtype))
+        self.load({name: Shard(values, torch.Size(saved.shape), tuple(s.start for s in spans))})
         return values
 
     def load(self, state: Mapping[str, Shard]) -> None:
         """Fills each shard, on its own device and in its own dtype, a chunk at a time."""
-        reads: dict[int, list[tuple[Chunk, _Region, Tensor]]] = defaultdict(list)
+        reads: dict[str, list[tuple[Chunk, _Region, Tensor]]] = defaultdict(list)
         for name, shard in state.items():
-            for rank, chunk, region, target in self._plan(name, shard):
-                reads[rank].append((chunk, region, target))
-        for rank, wanted in reads.items():
-            with self._open(data_file(rank)) as file:
+            for file_name, chunk, region, target in self._plan(name, shard):
+                reads[file_name].append((chunk, region, target))
+        for file_name, wanted in reads.items():
+            with self._open(file_name) as file:
                 for chunk, region, target in sorted(wanted, key=lambda read: read[0].start):
                     target.copy_(self._read_chunk(file, chunk)[region])
 
@@ -98,7 +84,7 @@ class Checkpoint:
             raise Damaged(f"{self.folder} is damaged: {name} fails its checksum.")
         return content
 
-    def _plan(self, name: str, shard: Shard) -> list[tuple[int, Chunk, _Region, Tensor]]:
+    def _plan(self, name: str, shard: Shard) -> list[tuple[str, Chunk, _Region, Tensor]]:
         """Each chunk that overlaps `shard`: its file, the overlap, and where that goes."""
         saved, local = self.tensors.get(name), shard.local
         if not math.prod(shard.shape):
@@ -110,14 +96,14 @@ class Checkpoint:
                 f"{list(shard.shape)}. Use the model that the checkpoint was saved from."
             )
         reads, region = [], shard.region
-        for rank, chunk in saved.chunks:
+        for file, chunk in saved.chunks:
             bounds = [
                 (max(own.start, at), min(own.stop, at + size))
                 for own, at, size in zip(region, chunk.offset, chunk.size, strict=True)
             ]
             if all(start < stop for start, stop in bounds):
                 target = local[_within(bounds, shard.offset)]
-                reads.append((rank, chunk, _within(bounds, chunk.offset), target))
+                reads.append((file, chunk, _within(bounds, chunk.offset), target))
         if sum(target.numel() for *_, target in reads) != local.numel():
             raise Damaged(f"{self.folder} is damaged: its chunks do not add up to {name}.")
         return reads
@@ -130,7 +116,7 @@ class Checkpoint:
             raise Damaged(f"{where} is cut short.")
         if Checksum(archive).hexdigest() != chunk.checksum:
             raise Damaged(f"{where} fails its checksum.")
-        values = torch.empty(chunk.size, dtype=self.tensors[chunk.name].dtype)
+        values = torch.empty(chunk.size, dtype=getattr(torch, chunk.dtype))
         values.view(-1).view(torch.uint8).numpy().data[:] = _payload(archive)
         return values
 
@@ -159,14 +145,6 @@ def _payload(archive: bytes) -> memoryview:
     return memoryview(archive)[start : start + entry.file_size]
 
 
-def is_run(path: str | Path) -> bool:
-    """Whether `path` is one of our run folders or checkpoints, rather than some other model."""
-    folder = Path(path).expanduser()
-    return (folder / CONFIG).is_file() and any(
-        (folder / name).exists() for name in (MANIFEST, "status.json", "checkpoints")
-    )
-
-
 def open_checkpoint(path: str | Path) -> Checkpoint:
     """`path` is a `step-N` folder, or a run folder, which stands for its newest checkpoint."""
     folder = Path(path).expanduser()
@@ -174,6 +152,6 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
         return Checkpoint(saved[max(saved)])
     if (folder / MANIFEST).exists() or (folder / INDEX).exists():
         return Checkpoint(folder)
-    if is_run(folder):
+    if (folder / "status.json").exists():
         raise UserError(f"{path} has no checkpoint yet. Let it train, with checkpoint.every set.")
     raise UserError(f"{path} is not a run folder or a checkpoint. Check the path.")

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from pathlib import Path
+from threading import Thread
+from typing import Any
 
 from ...parallel.shards import Shard
 from ..backends.base import COLLECTIVE_TIMEOUT, Backend
@@ -51,7 +51,7 @@ class Checkpoints:
         self.on_publish: list[Callable[[], object]] = []
         self.error: BaseException | None = None
         self._snapshot: Snapshot | None = None
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._metadata = b""
 
     @property
@@ -72,8 +72,8 @@ class Checkpoints:
         snapshot = self.prepare()
         snapshot.take(self._whole_state())
         self.backend.synchronize()
-        write = partial(self._write, snapshot, step, milestone)
-        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+        job = snapshot, step, milestone
+        self._thread = Thread(target=self._write, args=job, name="checkpoint", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -104,28 +104,21 @@ class Checkpoints:
         return self.folder / f".draft-{uuid.uuid4().hex}"
 
     def _write(self, snapshot: Snapshot, step: int, milestone: bool) -> None:
+        def conclude(lines: list[Any]) -> list[OSError | None]:
+            """On rank 0, once all have written. Tells each rank what failed, if anything did."""
+            failures = (line for line in lines if isinstance(line, OSError))
+            if error := next(failures, None) or _attempt(self._publish, step, milestone, lines):
+                shutil.rmtree(self._draft, ignore_errors=True)
+            return [error] * len(lines)
+
         try:
-            try:
-                self._draft.mkdir(parents=True, exist_ok=True)
-                line: bytes | OSError = snapshot.write(self._draft / data_file(self.world.rank))
-            except OSError as error:
-                line = error
-            self.error = self._writers.ask_main(line, partial(self._conclude, step, milestone))
+            line = _attempt(snapshot.write, self._draft / data_file(self.world.rank))
+            self.error = self._writers.ask_main(line, conclude)
         except BaseException as error:
             self.error = error
 
-    def _conclude(
-        self, step: int, milestone: bool, lines: Sequence[bytes | OSError]
-    ) -> list[OSError | None]:
-        """On rank 0, once all have written. Tells each rank what failed, if anything did."""
-        try:
-            self._publish(step, milestone, b"".join(map(_or_raise, lines)))
-        except OSError as error:
-            shutil.rmtree(self._draft, ignore_errors=True)
-            return [error] * len(lines)
-        return [None] * len(lines)
-
-    def _publish(self, step: int, milestone: bool, index: bytes) -> None:
+    def _publish(self, step: int, milestone: bool, lines: list[bytes]) -> None:
+        index = b"".join(lines)
         # Chunks lie in the same places in every save, and rebuilding this would hog the GIL.
         self._metadata = self._metadata or dcp_metadata(index)
         files = {INDEX: index, DCP_METADATA: self._metadata, CONFIG: to_yaml(self.config).encode()}
@@ -152,10 +145,12 @@ class Checkpoints:
                 shutil.rmtree(pruned, ignore_errors=True)
 
 
-def _or_raise(line: bytes | OSError) -> bytes:
-    if isinstance(line, OSError):
-        raise line
-    return line
+def _attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns an `OSError` in place of the result, because the other ranks wait for one."""
+    try:
+        return action(*arguments)
+    except OSError as error:
+        return error
 
 
 def _sync(path: Path) -> None:

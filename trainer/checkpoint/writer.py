@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...parallel.shards import Shard, local_part
 from ..world import World
-from .format import Checksum, Chunk, data_file, parse_index
+from .format import Checksum, Chunk, parse_index
 
 CHUNK_BYTES = 2**26  # bounds a reader's memory, and what it reads beyond its own shard
 
@@ -49,6 +49,7 @@ class Snapshot:
     def write(self, path: Path) -> bytes:
         """Returns this rank's line of the index."""
         chunks = []
+        path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             for (name, offset), buffer in self._buffers.items():
                 values, start, sink = buffer.tensor, file.tell(), _Summing(file)
@@ -125,13 +126,11 @@ def dcp_metadata(index: bytes) -> bytes:
     from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
     tensors, places = {}, {}
-    for rank, chunk in parse_index(index):
-        if chunk.name not in tensors:
-            properties = dcp.TensorProperties(getattr(torch, chunk.dtype))
-            tensors[chunk.name] = dcp.TensorStorageMetadata(properties, torch.Size(chunk.shape), [])
-        box = dcp.ChunkStorageMetadata(torch.Size(chunk.offset), torch.Size(chunk.size))
-        tensors[chunk.name].chunks.append(box)
-        place = _StorageInfo(data_file(rank), chunk.start, chunk.length)
-        places[dcp.MetadataIndex(chunk.name, chunk.offset)] = place
+    for name, (shape, dtype, chunks) in parse_index(index).items():
+        properties = dcp.TensorProperties(getattr(torch, dtype))
+        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, (c.offset, c.size))) for _, c in chunks]
+        tensors[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), boxes)
+        for file, c in chunks:
+            places[dcp.MetadataIndex(name, c.offset)] = _StorageInfo(file, c.start, c.length)
     paths = {name: (name,) for name in tensors}
     return pickle.dumps(dcp.Metadata(tensors, paths, places, version=CURRENT_DCP_VERSION))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import boto3
 import pytest
+from botocore.exceptions import ConnectionClosedError, ReadTimeoutError
 from moto.server import ThreadedMotoServer
 
 from myelin.trainer.checkpoint.mirror import Mirror
@@ -90,6 +91,15 @@ def test_a_run_goes_on_from_s3_alone(bucket, mirror, plain):
     assert whole_steps(bucket) == [4, 8, 12]
 
 
+def test_the_mirror_holds_what_an_export_needs(bucket, plain):
+    run = shutil.copytree(plain, Path("run"))
+    (run / "tokenizer").mkdir()
+    (run / "tokenizer/chat_template.jinja").write_text("{{ messages }}")
+    assert mirror_of(run, bucket).try_update()
+    for name in ("model.json", "tokenizer/chat_template.jinja"):
+        assert bucket.Object(f"{PREFIX}/{name}").get()["Body"].read() == (run / name).read_bytes()
+
+
 def test_ranks_share_the_download_and_pass_over_a_damaged_copy(bucket, mirror, plain):
     upload(plain, [4, 8], bucket)
     bucket.put_object(Key=f"{PREFIX}/checkpoints/step-8/__0_0.distcp", Body=b"damaged")
@@ -99,14 +109,22 @@ def test_ranks_share_the_download_and_pass_over_a_damaged_copy(bucket, mirror, p
     assert stored(bucket)[Path("step-8/__0_0.distcp")] != b"damaged"
 
 
-def test_a_broken_upload_is_not_fetched_and_costs_no_older_checkpoint(bucket, plain):
+@pytest.mark.parametrize(
+    "error",
+    [
+        ConnectionResetError(),
+        ConnectionClosedError(endpoint_url=""),
+        ReadTimeoutError(endpoint_url=""),
+    ],
+)
+def test_a_broken_upload_is_not_fetched_and_costs_no_older_checkpoint(bucket, plain, error):
     upload(plain, [4], bucket, keep=1)
     shutil.copytree(plain / "checkpoints/step-8", "source/checkpoints/step-8")
     mirror = mirror_of(Path("source"), bucket, keep=1)
 
     def cut(params, **_):
         if params["Key"].endswith("index.jsonl"):
-            raise ConnectionResetError
+            raise error
 
     mirror.client.meta.events.register("provide-client-params.s3.PutObject", cut)
     assert not mirror.try_update()
@@ -120,13 +138,13 @@ def test_a_broken_upload_is_not_fetched_and_costs_no_older_checkpoint(bucket, pl
 def test_an_upload_outlasts_the_pruning_of_its_checkpoint(bucket, plain):
     shutil.copytree(plain / "checkpoints/step-4", "source/checkpoints/step-4")
     mirror, expected = mirror_of(Path("source"), bucket), contents("source/checkpoints")
-    transfers = mirror._transfers
+    transfer = mirror._transfer
 
-    def pruned_first():
-        shutil.rmtree("source/checkpoints/step-4")
-        return transfers()
+    def pruned_first(*given, **named):
+        shutil.rmtree("source/checkpoints/step-4", ignore_errors=True)
+        transfer(*given, **named)
 
-    mirror._transfers = pruned_first
+    mirror._transfer = pruned_first
     assert mirror.try_update()
     assert stored(bucket) == expected
     assert not any(Path("source/checkpoints").iterdir())
@@ -142,7 +160,7 @@ def test_a_run_that_went_back_is_not_fetched_forward_again(bucket, mirror, plain
 def test_another_runs_mirror_is_refused_and_left_alone(bucket, mirror, plain):
     upload(plain, [4], bucket)
     before = stored(bucket)
-    assert "holds a run that differs in seed" in train("run", mirror, "seed=1", code=2)
+    assert "holds another run: seed was 0, and is now 1" in train("run", mirror, "seed=1", code=2)
     assert stored(bucket) == before
     assert saved_steps("run") == []
 

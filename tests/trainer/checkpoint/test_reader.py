@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from myelin.common.errors import UserError
 from myelin.parallel.shards import Shard
 from myelin.trainer.checkpoint.format import CONFIG, INDEX, MANIFEST, Damaged, data_file
-from myelin.trainer.checkpoint.reader import is_run, open_checkpoint
+from myelin.trainer.checkpoint.reader import open_checkpoint
 from tests.support.runs import assert_identical, state
 
 
@@ -21,9 +22,11 @@ def test_a_run_folder_stands_for_its_newest_checkpoint(run, tmp_path):
     assert open_checkpoint(run).step == 12
     assert open_checkpoint(run / "checkpoints/step-8").step == 8
     assert open_checkpoint(run).config.train.global_batch == 7
-    assert is_run(run) and is_run(run / "checkpoints/step-8") and not is_run(tmp_path)
     with pytest.raises(UserError, match="not a run folder or a checkpoint"):
         open_checkpoint(tmp_path / "missing")
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="has no checkpoint yet"):
+        open_checkpoint(run)
 
 
 @pytest.mark.parametrize("name", [MANIFEST, INDEX, CONFIG, data_file(0)])
