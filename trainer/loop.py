@@ -1,13 +1,15 @@
 """The training loop."""
 
+import time
 from itertools import chain
 
 from .control.non_finite import Results
 from .control.stop import TIME_LIMIT
 from .job import Job
 from .optim.schedule import lr_factor
-from .reporting.console import log, progress_bar
+from .reporting.console import duration, log, progress_bar
 from .reporting.profiling import Profiler
+from .reporting.records import Metrics
 from .step import Share
 
 _STOP_AT, _THE_END = "train.stop_at", "the end"
@@ -42,7 +44,9 @@ def train(job: Job) -> None:
             stop = job.stop.agree(save_failed=bool(job.checkpoints.error))
             if step == last:
                 stop = _STOP_AT if config.train.stop_at else _THE_END
-            _evaluate_log_and_save(job, results, passed, lr, stop)
+            late_request = _log_and_evaluate(job, results, passed, lr, is_last=bool(stop))
+            stop = stop or late_request
+            _save_if_due(job, results, passed, stop)
             if stop:
                 break
     if job.checkpoints.is_in_use:
@@ -63,35 +67,47 @@ def _compile_the_rest(job: Job, share: Share, results: Results) -> None:
             compiles.end_warm_up()
 
 
-def _evaluate_log_and_save(job: Job, results: Results, passed: range, lr: float, stop: str) -> None:
-    config, meter, step, extra = job.config, job.report.meter, passed[-1], {}
-    has_time = stop in ("", _STOP_AT, _THE_END)  # a kill may follow any other request to stop
-    is_first_or_last = step in (1, config.train.steps)
-    if job.data.held_out and has_time and _is_due(passed, config.eval.every, is_first_or_last):
-        with meter.paused("evaluating"):
-            extra["eval_loss"] = _held_out_loss(job)
-    if extra or stop or _is_due(passed, config.log.every, step == 1):
-        with meter.paused("logging"):
-            job.report.log(step, *results.read(), lr, extra)
-    is_milestone = _is_due(passed, config.checkpoint.keep_every)
+def _log_and_evaluate(job: Job, results: Results, passed: range, lr: float, is_last: bool) -> str:
+    """Returns any request to stop that cut the evaluation short."""
+    config, report, step, stop = job.config, job.report, passed[-1], ""
+    is_first_or_final = step in (1, config.train.steps)
+    evaluates = job.data.held_out and _is_due(passed, config.eval.every, is_first_or_final)
+    if evaluates or is_last or _is_due(passed, config.log.every, step == 1):
+        with report.meter.paused("logging"):
+            metrics = report.measure(step, *results.read(), lr)
+        if evaluates:
+            with report.meter.paused("evaluating"):
+                stop = _evaluate(job, metrics)
+        with report.meter.paused("logging"):
+            report.record(metrics)
+    return stop
+
+
+def _evaluate(job: Job, metrics: Metrics) -> str:
+    """Adds the mean loss over every held-out target, taken in batches of the training shape."""
+    assert job.data.held_out
+    size, capacity, loss, count = job.data.held_out_size, job.loader.capacity, 0.0, 0.0
+    batches = [range(start, min(start + capacity, size)) for start in range(0, size, capacity)]
+    started = time.monotonic()
+    for done, share in enumerate(job.loader.shares(job.data.held_out, batches)):
+        if done == 1 and (seconds := (time.monotonic() - started) * len(batches)) > 30:
+            log.info(f"Evaluating {size:,} held-out sequences, for about {duration(seconds)}.")
+        if stop := job.stop.agree(save_failed=False):  # a kill may follow, so save instead
+            return stop
+        summed, targets = job.step.evaluate(share).tolist()
+        loss, count = loss + summed, count + targets
+        job.watchdog.beat(steps=0)
+    metrics["eval_loss"] = loss / count
+    return ""
+
+
+def _save_if_due(job: Job, results: Results, passed: range, stop: str) -> None:
+    is_milestone = _is_due(passed, job.config.checkpoint.keep_every)
     is_planned = is_milestone or stop in (_STOP_AT, TIME_LIMIT)  # saved even if `every` is 0
-    if is_planned or _is_due(passed, config.checkpoint.every, bool(stop)):
+    if is_planned or _is_due(passed, job.config.checkpoint.every, bool(stop)):
         with job.aside("saving"):
             results.read()  # a run that has diverged must not replace good checkpoints
-            job.checkpoints.save(step, is_milestone)
-
-
-def _held_out_loss(job: Job) -> float:
-    """The mean over every held-out target, in batches of the training shape."""
-    assert job.data.held_out
-    size, capacity = job.data.held_out_size, job.loader.capacity
-    batches = (range(start, min(start + capacity, size)) for start in range(0, size, capacity))
-    totals = []
-    for share in job.loader.shares(job.data.held_out, batches):
-        totals.append(job.step.evaluate(share).tolist())
-        job.watchdog.beat(steps=0)
-    losses, counts = zip(*totals, strict=True)
-    return sum(losses) / sum(counts)
+            job.checkpoints.save(passed[-1], is_milestone)
 
 
 def _is_due(passed: range, every: int | None, also: bool = False) -> bool:

@@ -50,7 +50,6 @@ def show_metrics(metrics: Metrics, steps: int) -> None:
         f"{metrics['tokens_per_s']:,.0f} tokens/s",
         *([f"MFU {metrics['mfu']:.1%}"] if metrics["mfu"] is not None else []),
         f"{metrics['memory_gib']:.1f} GiB",
-        *([f"held-out {metrics['eval_loss']:.4f}"] if "eval_loss" in metrics else []),
     ]
     log.info("  ".join(parts))
 

@@ -66,15 +66,20 @@ class Report:
             }
         )
 
-    def log(self, step: int, loss: float, grad_norm: float, lr: float, extra: Metrics) -> None:
+    def measure(self, step: int, loss: float, grad_norm: float, lr: float) -> Metrics:
+        """Shows a step at once: its evaluation, which `record` shows, may take long."""
         steps_per_s = self.meter.take_recent().steps_per_s
         metrics = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
         metrics |= self._speed(steps_per_s)
         metrics["memory_gib"] = max(self.world.gather(self.backend.peak_memory_bytes())) / GIB
         for probe in self.probes:
             metrics |= probe()
-        metrics |= extra
         console.show_metrics(metrics, self.config.train.steps)
+        return metrics
+
+    def record(self, metrics: Metrics) -> None:
+        if "eval_loss" in metrics:
+            console.log.info(f"held-out loss {metrics['eval_loss']:.4f}")
         if self.records:
             self.records.write(metrics)
 

@@ -13,6 +13,7 @@ import torch
 from myelin.trainer.checkpoint.store import Checkpoints
 from myelin.trainer.control.non_finite import Results
 from myelin.trainer.control.status import read_status
+from myelin.trainer.reporting.records import read_metrics
 from myelin.trainer.step import TrainStep
 from tests.support.runs import assert_identical, losses, saved_steps, state, status, train
 
@@ -45,6 +46,23 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(number):
     train("run", ranks=2, faults={(1, 5): partial(send, number)})
     assert saved_steps("run") == [4, 6]
     assert (status("run")["state"], status("run")["reason"]) == ("stopped", number.name)
+
+
+def text():
+    Path("a.txt").write_text("".join(f"line {n}\n" for n in range(3000)))
+    return ["data=text", "data.path=a.txt", "model.config.vocab_size=512", "eval.every=3"]
+
+
+def signal_in_the_evaluation(_share):
+    evaluate = TrainStep.evaluate
+    TrainStep.evaluate = lambda *args: send(signal.SIGTERM, None) or evaluate(*args)
+
+
+def test_a_signal_does_not_wait_for_an_evaluation():
+    output = train("run", *text(), ranks=2, faults={(1, 3): signal_in_the_evaluation})
+    assert (status("run")["reason"], saved_steps("run")) == ("SIGTERM", [3])
+    assert ["eval_loss" in row for row in read_metrics(Path("run"))] == [True, False, False]
+    assert output.index("step  1/12") < output.index("held-out loss")
 
 
 def touch_the_stop_file(_share):
@@ -147,7 +165,5 @@ def hang_in(owner, method, _share):
     ids=["evaluation", "first step", "save"],
 )
 def test_a_hang_outside_the_ordinary_steps_is_named_too(step, fault):
-    Path("a.txt").write_text("".join(f"line {n}\n" for n in range(3000)))
-    text = ["data=text", "data.path=a.txt", "model.config.vocab_size=512", "eval.every=3"]
-    output = train("run", *text, "run.hang_seconds=3", ranks=2, faults={(1, step): fault}, code=1)
+    output = train("run", *text(), "run.hang_seconds=3", ranks=2, faults={(1, step): fault}, code=1)
     assert "rank 1 hung at" in output and "in hang" in output
