@@ -86,9 +86,10 @@ def test_adapters_are_not_put_on_weights_that_have_changed():
     settings = ["model.pretrained=base", "model.lora.rank=2"]
     train("run", *settings, "train.stop_at=1")
     rewrite("base", lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.001))
-    assert "have changed since" in train("run", *settings, check=False).output
     with pytest.raises(UserError, match="have changed since"):
         load("run")
+    Path("run/model.json").unlink()  # as when only the checkpoint has come back from a mirror
+    assert "have changed since" in train("run", *settings, check=False).output
 
 
 def test_a_run_is_not_read_as_another_implementation():

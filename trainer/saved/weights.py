@@ -18,6 +18,7 @@ from ...models.formats.stored import Region, Stored, Weights, check_fit, tensors
 from ...models.wrapped import Wrapped
 from ...parallel.initialize import initialize
 from ...parallel.shards import Shard
+from ..checkpoint.format import saved_checkpoints
 from ..checkpoint.reader import Checkpoint, open_checkpoint
 from ..config import Config
 
@@ -59,8 +60,8 @@ def record_model(config: Config, setup: "Setup") -> None:
         pretrained = str(folder.resolve())
     if pretrained and config.model.lora.rank:
         model = assemble(blueprint)
-        base, earlier = open_weights(pretrained, model), read_record(config.run_dir)
-        if earlier and any(config.run_dir.glob("checkpoints/step-*")):
+        base, saved = open_weights(pretrained, model), saved_checkpoints(config.run_dir)
+        if saved and (earlier := read_record(saved[max(saved)])):
             _check_unchanged(earlier, base, model)
         sample = _sample(base, model)
     Record(blueprint, setup.precision, pretrained, sample).write(config.run_dir)
