@@ -20,14 +20,14 @@ from ..reporting.console import log
 from ..reporting.records import METRICS
 from ..settings.compose import load, to_yaml
 from ..world import World
-from .status import STATUS, Status, read_status
+from .status import FORMAT, STATUS, Status, read_status
 from .stop import STOP
 from .watchdog import STACKS
 
 # Whether these may change is for a checkpoint to say: a run can be extended, and a corpus moved.
 LENGTH, DATA_PATHS = ("train.steps", "train.epochs"), ("data.path", "data.eval_path")
 _TOKENIZER, _LOCK = "tokenizer", ".lock"
-_REPLACED = (CONFIG, MODEL, METRICS, _TOKENIZER)
+_REPLACED = (CONFIG, MODEL, METRICS, STATUS, STOP, _TOKENIZER)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -102,14 +102,16 @@ def check_run_folder(config: Config, length_is_known: bool = True) -> None:
     folder, saved = config.run_dir, None
     with _explaining_no_access(folder):
         has_checkpoints, status = bool(saved_checkpoints(folder)), read_status(folder / STATUS)
-        present = [name for name in _REPLACED if (folder / name).exists()]
-        has_metrics = METRICS in present and (folder / METRICS).stat().st_size > 0
+        present = [name for name in _REPLACED if _has_content(folder / name)]
+    is_ours = status.keys() >= {"format", "state"}
+    if is_ours and status["format"] != FORMAT:
+        raise UserError(f"run.dir={folder} is from a newer Myelin. Upgrade to go on with it.")
     if (lost := status.get("saved_step")) and not has_checkpoints:
         raise UserError(
             f"run.dir={folder} had a checkpoint of step {lost:,}, and now has none. Put it back in "
             "checkpoints/ to resume, or remove the folder to start afresh."
         )
-    if not (has_checkpoints or has_metrics or (present and "state" not in status)):
+    if not (has_checkpoints or METRICS in present or (present and not is_ours)):
         return
     with suppress(Exception):  # it may be any file of that name
         saved = load(folder / CONFIG)
@@ -121,6 +123,10 @@ def check_run_folder(config: Config, length_is_known: bool = True) -> None:
             f"run.dir={folder} holds {', '.join(present)}, but is not a Myelin run's folder. "
             "Choose another run.dir."
         )
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_dir() or (path.exists() and path.stat().st_size > 0)
 
 
 def check_same_run(saved: Config, given: Config, but_for: Collection[str]) -> None:

@@ -54,16 +54,13 @@ def run_module(
     """The same for any `python -m`. A user's mistake in any of the processes is raised here."""
     command = [sys.executable, "-u", "-m", *words]
     with tempfile.TemporaryDirectory(prefix="myelin-") as folder:
-        error_files = [Path(folder, str(i), "error.json") for i in range(len(environments))]
-        children = []
-        for environment, error_file in zip(environments, error_files, strict=True):
-            error_file.parent.mkdir()
-            environment = {**os.environ, **environment, ERROR_FILE: str(error_file)}
-            children.append(subprocess.Popen(command, env=environment))
+        error_file = Path(folder, "ranks", "error.json")  # only the first to fail writes it
+        error_file.parent.mkdir()
+        shared = os.environ | {ERROR_FILE: str(error_file)}
+        children = [subprocess.Popen(command, env=shared | own) for own in environments]
         outcome = _supervise(children, int(environments[0].get("RANK", 0)))
-        for error_file in error_files:
-            if mistake := reported_mistake(error_file):
-                raise mistake
+        if mistake := reported_mistake(error_file):
+            raise mistake
         return outcome
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...common.files import write_atomically
 
-STATUS = "status.json"
+STATUS, FORMAT = "status.json", 1
 # A batch script's own copy. It also gets the mistakes that must not touch the run folder.
 STATUS_FILE = "MYELIN_STATUS_FILE"
 _FAILED = ("mistake", "crashed")
@@ -30,7 +30,7 @@ class Status:
 
     def write(self, run_dir: Path | None, afresh: bool = False) -> None:
         """The first failure is the cause of the others, so only a fresh start replaces it."""
-        fields = {"format": 1, **asdict(self)}
+        fields = {"format": FORMAT, **asdict(self)}
         for name in filter(None, (os.environ.get(STATUS_FILE), run_dir and run_dir / STATUS)):
             if afresh or read_status(Path(name)).get("state") not in _FAILED:
                 write_atomically(Path(name), json.dumps(fields) + "\n")
@@ -38,8 +38,8 @@ class Status:
 
 def read_status(file: Path) -> dict[str, Any]:
     try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError):
+        return {**json.loads(file.read_bytes())}
+    except (OSError, ValueError, TypeError):
         return {}
 
 

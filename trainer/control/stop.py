@@ -21,7 +21,7 @@ _SIGNALS = ("SIGHUP", "SIGUSR1", "SIGTERM", "SIGINT")
 # Where ranks differ, the later one counts.
 _REASONS = ("", _ORPHANED, TIME_LIMIT, STOP_FILE, *_SIGNALS, _TOUCHED, _SAVE_FAILED)
 _POLL_SECONDS = 1
-_STARTED = time.monotonic()  # this module is imported before torch is
+STARTED = time.monotonic()  # this module is imported before torch is
 _LAUNCHER = os.getppid() if ERROR_FILE in os.environ else None
 
 
@@ -53,7 +53,7 @@ class Stop:
     def __init__(self, run_dir: Path, minutes: float | None, world: World) -> None:
         files = {_TOUCHED: run_dir / STOP, STOP_FILE: os.environ.get(STOP_FILE)}
         self._files = {why: Path(file) for why, file in files.items() if file and world.is_main}
-        self._deadline = _STARTED + 60 * (math.inf if minutes is None else minutes)
+        self._deadline = STARTED + 60 * (math.inf if minutes is None else minutes)
         self._world, self._next_poll, self._signal, self._polled = world, 0.0, "", ""
         self._vote: Any = None
 

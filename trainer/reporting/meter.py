@@ -1,58 +1,46 @@
-"""Times training steps, apart from what happens between them."""
+"""Books a launch's time to what it went on: start-up, steps, and the work between them."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from ..control.stop import STARTED
 
-@dataclass
-class Span:
-    steps: int = 0
-    seconds: float = 0.0
-
-    @property
-    def steps_per_s(self) -> float:
-        return self.steps / self.seconds
+WARM_UP, TRAINING = "warm-up", "training"
 
 
 class Meter:
     def __init__(self, synchronize: Callable[[], None], untimed_steps: int) -> None:
         self.synchronize, self.untimed_steps = synchronize, untimed_steps
-        self.warmup, self.steady, self._recent = Span(), Span(), Span()
-        self.pauses: dict[str, float] = {}
-        self._steps, self._since = 0, time.perf_counter()
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.steps: Counter[str] = Counter()
+        self._unbooked, self._since, self._reported = 0, STARTED, (0, 0.0)
 
     def start(self) -> None:
-        self.synchronize()
-        self._since = time.perf_counter()
+        self._book("start-up")
 
     def count_step(self) -> None:
-        self._steps += 1
-        if self.warmup.steps + self._steps == self.untimed_steps and not self.steady.steps:
-            self._lap()
-
-    def take_recent(self) -> Span:
-        """The steps since the last call."""
-        self._lap()
-        recent, self._recent = self._recent, Span()
-        return recent
+        self._unbooked += 1
+        if self._unbooked == self.untimed_steps - self.steps[WARM_UP]:
+            self._book(WARM_UP)
 
     @contextmanager
     def paused(self, purpose: str) -> Iterator[None]:
-        self._lap()
-        started = time.perf_counter()
+        if self._unbooked:
+            self._book(WARM_UP if self.steps[WARM_UP] < self.untimed_steps else TRAINING)
         yield
-        self.start()
-        self.pauses[purpose] = self.pauses.get(purpose, 0.0) + self._since - started
+        self._book(purpose)
 
-    def _lap(self) -> None:
-        if not self._steps:
-            return
-        self.synchronize()  # inside the timed region: queued work belongs to these steps
-        now = time.perf_counter()
-        total = self.warmup if self.warmup.steps < self.untimed_steps else self.steady
-        for span in (total, self._recent):
-            span.steps += self._steps
-            span.seconds += now - self._since
-        self._steps, self._since = 0, now
+    def recent_steps_per_s(self) -> float:
+        """Since the last call. Ask while paused."""
+        before = self._reported
+        self._reported = self.steps.total(), self.seconds[WARM_UP] + self.seconds[TRAINING]
+        return (self._reported[0] - before[0]) / (self._reported[1] - before[1])
+
+    def _book(self, purpose: str) -> None:
+        self.synchronize()  # inside the timed region: queued work belongs to it
+        now = time.monotonic()
+        self.seconds[purpose] += now - self._since
+        self.steps[purpose] += self._unbooked
+        self._unbooked, self._since = 0, now

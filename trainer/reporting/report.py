@@ -2,11 +2,8 @@
 
 import shlex
 import textwrap
-import time
 from collections.abc import Callable
 from importlib.util import find_spec
-
-import psutil
 
 from ...common.errors import UserError
 from ...common.units import GIB
@@ -18,7 +15,7 @@ from ..setup import Setup
 from ..world import World
 from . import console
 from .compile_watch import CompileWatch
-from .meter import Meter
+from .meter import TRAINING, WARM_UP, Meter
 from .records import Metrics, Records, curve
 
 _OVERFIT = 1.05  # times the best held-out loss: more than noise
@@ -42,7 +39,6 @@ class Report:
 
     def begin(self, data: Data, step: int) -> None:
         config, setup, train = self.config, self.setup, self.config.train
-        self.start_up_seconds = time.time() - psutil.Process().create_time()
         if self.world.is_main:
             self.records = Records(config, step)
         samples, size = train.steps * train.global_batch, data.epoch_size
@@ -68,9 +64,8 @@ class Report:
 
     def measure(self, step: int, loss: float, grad_norm: float, lr: float) -> Metrics:
         """Shows a step at once: its evaluation, which `record` shows, may take long."""
-        steps_per_s = self.meter.take_recent().steps_per_s
         metrics = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
-        metrics |= self._speed(steps_per_s)
+        metrics |= self._speed(self.meter.recent_steps_per_s())
         metrics["memory_gib"] = max(self.world.gather(self.backend.peak_memory_bytes())) / GIB
         for probe in self.probes:
             metrics |= probe()
@@ -92,12 +87,11 @@ class Report:
         is_evaluated = self.records and not config.data.synthetic
         if is_evaluated and (losses := curve(config.run_dir, "eval_loss")):
             rows["best held-out loss"] = _best(losses)
-        spent = {"start-up": self.start_up_seconds, "warm-up": meter.warmup.seconds}
-        spent |= {"training": meter.steady.seconds} | meter.pauses
-        rows["time"] = ", ".join(f"{name} {console.duration(s)}" for name, s in spent.items())
-        span = meter.steady if meter.steady.steps else meter.warmup
+        rows["time"] = ", ".join(f"{on} {console.duration(s)}" for on, s in meter.seconds.items())
+        timed = TRAINING if meter.steps[TRAINING] else WARM_UP
+        steps_per_s = meter.steps[timed] / meter.seconds[timed]
         if lost := self.records and self.records.steps_lost:
-            again = console.duration(lost / span.steps_per_s)
+            again = console.duration(lost / steps_per_s)
             rows["lost to the restart"] = f"at least {lost:,} steps after the checkpoint, {again}"
         rows["curves"] = f"tensorboard --logdir {folder}"
         if not is_finished and status.saved_step:
@@ -109,13 +103,13 @@ class Report:
             rows["next"] = f"myelin generate {folder} --prompt TEXT, or myelin export {folder} OUT"
         console.show_table(rows)
 
-        speed = self._speed(span.steps_per_s)
+        speed = self._speed(steps_per_s)
         ending = "Finished" if is_finished else f"Stopped ({status.reason})"
         mfu = f", MFU {speed['mfu']:.1%}" if speed["mfu"] is not None else ""
         console.log.info(
-            f"{ending} at step {step:,}. Over {span.steps:,} timed steps: "
+            f"{ending} at step {step:,}. Over {meter.steps[timed]:,} timed steps: "
             f"{speed['tokens_per_s']:,.0f} tokens/s{mfu}, "
-            f"{console.rate(span.steps_per_s)} train-steps/s"
+            f"{console.rate(steps_per_s)} train-steps/s"
         )
 
     def _show_sample(self, step: int) -> None:

@@ -34,11 +34,19 @@ def test_metrics_without_checkpoints_are_guarded_too(run, other):
         check_run_folder(settings(run, other))
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "model.json", "tokenizer"])
-@pytest.mark.parametrize("content", ["mine: 1\n", "- a list\n", "{ not yaml"])
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "metrics.jsonl", "model.json", "status.json", "stop", "tokenizer"]
+)
+@pytest.mark.parametrize("content", ["mine: 1\n", "- a list\n", "{ not yaml", "[1]"])
 def test_someone_elses_files_are_not_replaced(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match="not a Myelin run's"):
+        check_run_folder(settings(tmp_path))
+
+
+def test_a_newer_run_folder_is_refused(tmp_path):
+    (tmp_path / "status.json").write_text('{"format": 2, "state": "stopped"}')
+    with pytest.raises(UserError, match="from a newer Myelin"):
         check_run_folder(settings(tmp_path))
 
 
