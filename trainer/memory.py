@@ -14,7 +14,7 @@ from ..models.kernels.grouped import block_size
 from ..models.moe import Experts
 from ..parallel.layout import Layout, balance_stages
 from ..parallel.recompute import block_modes
-from ..parallel.sharded import Execution
+from ..parallel.sharded import Execution, keeps_weights_resident
 from .backends.base import Backend
 from .config import Config
 from .optim.choice import OPTIMIZERS
@@ -145,7 +145,11 @@ class Footprint:
         end = outside * (0.5 if self.shape and not self.shape.tied and layout.pp == 1 else 1)
         uses_fsdp2 = shards * layout.replicate > 1 and not execution.traced
         accumulated, in_use = gradients, 0.0
-        if uses_fsdp2 and not execution.reshard:
+        if layout.ranks == 1 and keeps_weights_resident(self.model, layout, execution):
+            resting += gradients + (size < master) * size * (block * depth + end).total
+            gradients = accumulated = 0  # matmuls add to them in place, so none comes and goes
+            block, end = block * 0, end * execution.fp8
+        elif uses_fsdp2 and not execution.reshard:
             resting += own.total * size
             accumulated = own.trainable * (_FP32 if count > 1 or shards == 1 else 0)
         elif uses_fsdp2:
@@ -191,23 +195,21 @@ class Footprint:
         is_lean = bool(execution.compile) and self.compiler_saves_less
         widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
         heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
-        per_head = 2 if is_lean else 3
-        per_head += widening * shape.qk_norm
-        attention = seen * per_head * (heads + kv_heads) * shape.head_dim
-        attention += seen * self.width + 2 * widening * block_input
+        attention = seen * (3 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
         if self.is_bounded and self.compiler_saves_less and not execution.flex_attention:
             attention += tokens * self.seq_len  # SDPA saves its mask
-        per_unit = 3 if is_lean else 4
+        narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
+        normed, per_unit = narrowing * seen * self.width, narrowing + (2 if is_lean else 3)
         if experts := shape.experts:
             rows, copies = self.expert_rows(layout, tokens)
             outputs = seen * layout.ep * experts.active
             feed_forward = (rows + outputs) * self.width + block_input
             feed_forward += (rows * per_unit + 3 * copies * self.width) * experts.width / tp
         else:
-            feed_forward = seen * (self.width + per_unit * shape.ffn_width / tp)
+            feed_forward = normed + seen * per_unit * shape.ffn_width / tp
         return {
-            "none": (attention + feed_forward) * size,
-            "selective": (attention + block_input) * size,
+            "none": (attention + normed + 2 * widening * block_input + feed_forward) * size,
+            "selective": (attention + normed + 2 * block_input) * size,
             "full": block_input * size,
         }
 

@@ -61,6 +61,12 @@ def test_a_run_far_past_fitting_is_refused_without_a_trace():
     assert "Use a smaller train.micro_batch" in document["refusals"][0]
 
 
+@pytest.mark.parametrize("nodes", [3, pytest.param(7, marks=pytest.mark.slow)])
+def test_uneven_and_empty_shards_are_no_breach_of_order(nodes):
+    words = [f"cluster.nodes={nodes}", "model.config.vocab_size=50257", "train.global_batch=48"]
+    assert planned(*SHALLOW, *words)["breaches"] == []
+
+
 def test_a_mesh_that_the_chips_cannot_form_fails():
     document = planned("recipe=llama8b", "parallel.tp=4", "parallel.replicate=2")
     assert document["setup"] is None

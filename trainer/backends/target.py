@@ -56,7 +56,8 @@ def find_target(config: Config) -> Target:
         return Target(None, world, Cpu())
     is_trainium = device == "neuron"
     backend = Neuron(instance.chip.name) if is_trainium else _AbsentGpu(instance.chip)
-    attention = _like_trainium if is_trainium else _like_a_gpu
+    on_a_gpu = _without_scores if config.compile else reference_attention  # which saves its mask
+    attention = _like_trainium if is_trainium else on_a_gpu
     backend.kernels = replace(backend.kernels, attention=attention)
     return Target(instance, world, backend, is_strict=is_trainium)
 
@@ -72,11 +73,11 @@ class _AbsentGpu(Cuda):
         return True
 
 
-def _like_a_gpu(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
+def _without_scores(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
     """A device's own kernel cannot be traced here. The CPU's flash kernel holds as much."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, True)[0]
 
 
 def _like_trainium(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
     takes_nki = starts is not None and not flash_obstacle(query.shape, key.shape, value.shape)
-    return (_like_a_gpu if takes_nki else reference_attention)(query, key, value, starts)
+    return (_without_scores if takes_nki else reference_attention)(query, key, value, starts)

@@ -58,7 +58,7 @@ class Issued:
     source: str = field(compare=False)
 
     def __str__(self) -> str:
-        return f"{self.axis} {self.kind} of {self.size:,} bytes"
+        return f"{self.axis} {self.kind}" + f" of {self.size:,} bytes" * bool(self.size)
 
 
 @dataclass

@@ -52,6 +52,10 @@ class Ledger:
         for tensor in tensors:
             self.find(tensor).label = kind
 
+    def label_the_rest(self, kind: str) -> None:
+        for allocation in self._allocations.values():
+            allocation.label = allocation.label or kind
+
     def find(self, tensor: Tensor) -> _Allocation:
         self.add(tensor)
         return self._allocations[tensor.untyped_storage()._cdata]

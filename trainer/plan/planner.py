@@ -1,7 +1,7 @@
 """Makes the decisions that a run would make on the target, traces its step, and judges it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +16,7 @@ from ..backends.target import Target, find_target
 from ..config import Config
 from ..inputs import open_tokenizer
 from ..setup import Setup, choose, open_model
+from .calls import Issued
 from .rules import ON_ANY_DEVICE, Breach
 from .source import current_source
 from .speed import EFFICIENCY, Speed, estimate_speed
@@ -110,15 +111,15 @@ def _warnings(plan: Plan, setup: Setup) -> Iterator[str]:
 
 
 def _disagreements(first: Trace, last: Trace, pp: int) -> Iterator[Breach]:
-    """Stages of a pipeline do different work, and meet only in the collectives that span them."""
-    orders = (
-        [
-            call
-            for call in trace.issued
-            if call.kind not in ("send", "receive") and (pp == 1 or call.axis in ("world", "pp"))
-        ]
-        for trace in (first, last)
-    )
+    """Stages of a pipeline do different work, and meet only in the groups that span them."""
+
+    def comparable(call: Issued) -> Issued | None:
+        if first.rank in call.ranks and last.rank in call.ranks:
+            return None if call.kind in ("send", "receive") else call
+        # In groups of their own, uneven shards differ in size, and an empty one is never summed.
+        return None if pp > 1 or call.kind == "all-reduce" else replace(call, size=0)
+
+    orders = (filter(None, map(comparable, trace.issued)) for trace in (first, last))
     for own, other in zip_longest(*orders):
         if own != other:
             message = (

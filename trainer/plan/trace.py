@@ -154,6 +154,7 @@ def _run_steps(
         step = TrainStep(unrecorded, config.optimizer, target.backend, mesh)
         ledger.label((shard.local for shard in step.optimizer.state.values()), "optimizer")
         ledger.label((shard.local for shard in step.model.weights.values()), "weights")
+        ledger.label_the_rest("gradients")  # a lone rank may keep them for good
         step(shares[0], 1e-4)
         if config.eval.every and not config.data.synthetic:
             step.evaluate(shares[0])

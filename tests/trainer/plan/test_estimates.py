@@ -51,6 +51,7 @@ def planned_and_measured(overrides, ranks):
     [
         (1, "train.recompute=none"),
         (1, "train.recompute=full optimizer=muon"),
+        pytest.param(1, "precision=bf16 train.recompute=selective", marks=pytest.mark.slow),
         (2, "train.recompute=selective parallel.reshard=true"),
         pytest.param(2, "parallel.tp=2", marks=pytest.mark.slow),
         pytest.param(2, "parallel.pp=2", marks=pytest.mark.slow),
@@ -88,6 +89,9 @@ SLOW = [
     "recipe=llama8b compile=true parallel.traced=true parallel.tp=4 parallel.reshard=true",
     "recipe=llama8b compile=true device=cuda parallel.reshard=true train.recompute=selective",
     "recipe=qwen3_moe parallel.tp=4 parallel.ep=4 parallel.reshard=true train.recompute=selective",
+    "recipe=llama8b device=cuda cluster.ranks_per_node=1 compile=true precision=fp8",
+    "recipe=llama8b device=cuda cluster.ranks_per_node=1 optimizer.compact=true",
+    "recipe=llama8b device=cuda data.isolate_documents=true",
     "recipe=llama1b optimizer=muon model.config.num_hidden_layers=16",
 ]
 
@@ -109,6 +113,19 @@ def test_the_masked_fallback_is_estimated_within_a_tenth(recompute):
     ((memory, peak, _, _),) = run_ranks(1, quick_and_traced, overrides, True)
     assert memory.scores > memory.total
     assert memory.total + memory.scores == pytest.approx(peak, rel=0.1)
+
+
+def traced_activations(compiled):
+    overrides = ["recipe=llama8b", "parallel.tp=4", "train.recompute=selective"]
+    plan = make_plan(compose([*EAGER, *overrides, "train.global_batch=64", f"compile={compiled}"]))
+    return plan.trace.memory["activations"]
+
+
+@pytest.mark.slow
+def test_compiled_blocks_let_go_of_what_they_saved():
+    """A tensor that dynamo keeps outside `save_for_backward` outlives its backward pass."""
+    (eager,), (compiled,) = (run_ranks(1, traced_activations, flag) for flag in (False, True))
+    assert compiled < 1.02 * eager
 
 
 def fsdp_traffic():
