@@ -14,6 +14,14 @@ def test_every_recipe_composes_and_survives_a_round_trip(recipe):
     assert load(Path("config.yaml")) == config
 
 
+def test_a_config_that_the_first_release_saved_still_loads_and_hashes_alike():
+    """Never edit that file: a setting that is removed goes into `_RETIRED`."""
+    config = load(Path(__file__).with_name("first_config.yaml"))
+    name, config.run.dir = config.run.dir, None
+    config.complete()
+    assert config.run.dir == name
+
+
 def test_a_group_on_the_command_line_wins_over_the_recipe():
     assert compose(["recipe=mlp"]).optimizer.name == "sgd"
     assert compose(["optimizer=muon", "recipe=mlp"]).optimizer.name == "muon"
