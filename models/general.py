@@ -34,6 +34,10 @@ class General(Wrapped):
         rotates = getattr(text, "rope_parameters", None)  # otherwise positions are rows of a table
         longest = None if rotates else getattr(text, "max_position_embeddings", None)
         super().__init__(partial(_construct, config), text.vocab_size, longest)
+        parts = [part for block in self.blocks() for part in block.modules()]
+        causal = [part.is_causal for part in parts if hasattr(part, "is_causal")]
+        if (causal and not any(causal)) or not getattr(text, "is_causal", True):
+            raise UserError("The model attends to later tokens: it is not a causal language model.")
         self.seq_len, self.text_config = seq_len, text
         # The files may also hold parts for images, which the language model leaves out.
         self._is_part = type(self.net.config) is not type(config)

@@ -39,8 +39,9 @@ def open_safetensors(files: Iterable[Path]) -> Weights:
     from safetensors import SafetensorError, safe_open
 
     def read(file: Path, name: str, region: Region) -> Tensor:
-        with safe_open(file, "pt") as opened:  # each time, so that read pages do not pile up
-            return opened.get_slice(name)[region] if region else opened.get_tensor(name)
+        # Opened each time and copied out, so that the file's mapped pages do not pile up.
+        with safe_open(file, "pt") as opened:
+            return (opened.get_slice(name)[region] if region else opened.get_tensor(name)).clone()
 
     weights = {}
     for file in files:

@@ -54,7 +54,7 @@ class Saved:
     def read(self, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
         """A parameter comes in `dtype`. A buffer, such as a router's bias, keeps its precision."""
         dtype = dtype if isinstance(like, nn.Parameter) else like.dtype
-        return self.open_weights()[name].whole().to(dtype, copy=True)  # not a view of a file
+        return self.open_weights()[name].whole().to(dtype)
 
     def load(
         self, length: int, device: torch.device, dtype: torch.dtype = torch.float32, **changes: Any
