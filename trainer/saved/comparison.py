@@ -72,12 +72,8 @@ def compare(
     tokens = ours.room_after(prompt, tokens)
 
     ours.open_weights()  # our messages about bad files, rather than transformers' tracebacks
-    model = _open_theirs(theirs, changes)
-    ids = model.generate(torch.tensor([prompt]), max_new_tokens=tokens)
-    expected = _outputs(blocks_of(model), lambda: model(ids, use_cache=False).logits[0])
-    model = None
+    ids, expected = _run_theirs(theirs, changes, prompt, tokens)
     gc.collect()
-
     model = ours.load(ids.shape[1], device, rounded_to, **changes).float()
     actual = _outputs(model.blocks(), lambda: _logits(model, ids.to(device)))
     greedy = torch.tensor(list(Sampling().continuation(model, prompt, tokens)))
@@ -123,7 +119,10 @@ def _prompt(saved: Saved) -> list[int]:
     return torch.randint(saved.model.vocab_size or 1, [_RANDOM_PROMPT], generator=random).tolist()
 
 
-def _open_theirs(source: str, changes: dict[str, Any]) -> Any:
+def _run_theirs(
+    source: str, changes: dict[str, Any], prompt: list[int], tokens: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The prompt with its greedy continuation, and the model's outputs on both."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -138,7 +137,8 @@ def _open_theirs(source: str, changes: dict[str, Any]) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"transformers finds no {missing[0]} in {source}, and would make it up.")
     model.generation_config = transformers.GenerationConfig()  # greedy, and with no end
-    return model
+    ids = model.generate(torch.tensor([prompt]), max_new_tokens=tokens)
+    return ids, _outputs(blocks_of(model), lambda: model(ids, use_cache=False).logits[0])
 
 
 def _logits(model: Any, ids: Tensor) -> Tensor:
