@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
 from .kernels.choice import Kernels
-from .linear import project
+from .linear import can_join, project
 from .moe import Moe
 from .rope import rotate
 from .shape import Shape
+from .swiglu import fused_swiglu
 
 
 class Attend(nn.Module):
@@ -32,6 +33,7 @@ class Attend(nn.Module):
     ) -> Tensor:
         query, key, value = (x.unflatten(0, (-1, cos.shape[0])) for x in (query, key, value))
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        value = value.contiguous()  # or saving it would keep the unrotated queries and keys too
         batch, length = query.shape[:2]
         if self.window and self.window < length:
             position = torch.arange(length, dtype=torch.int32, device=query.device)
@@ -72,13 +74,17 @@ class SwiGLU(nn.Module):
     tp_plan = {"gate_proj": "column", "up_proj": "column", "down_proj": "row"}
     joined = ("gate_proj", "up_proj")
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
+        self.is_fused, self.has_bias = kernels.has_fused_operands, shape.ffn_bias
         self.gate_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.up_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.down_proj = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        if self.is_fused and not self.has_bias and can_join(x, *layers):
+            return fused_swiglu(x, *layers)
         gate, up = project(x, self.gate_proj, self.up_proj)
         return self.down_proj(silu(gate) * up)
 
@@ -98,7 +104,7 @@ class ReluSquared(nn.Module):
 def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
     if shape.experts:
         return Moe(shape, kernels)
-    return {"silu": SwiGLU, "relu2": ReluSquared}[shape.activation](shape)
+    return ReluSquared(shape) if shape.activation == "relu2" else SwiGLU(shape, kernels)
 
 
 class Block(nn.Module):

@@ -11,10 +11,9 @@ from .matmul import GRADIENT, INPUT, PLAIN, Matmul, Operand
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     """`layer(x)` for each layer, where `x` is [tokens, width]."""
-    # Without a gradient, joining the weights would cost as much as a generated token.
-    if not (x.requires_grad and all(isinstance(layer, nn.Linear) for layer in layers)):
+    if not can_join(x, *layers):
         return tuple(layer(x) for layer in layers)
-    matmul, weights = getattr(layers[0], "matmul", PLAIN), weights_of(*layers)
+    matmul, weights = matmul_of(layers[0]), weights_of(*layers)
     joined: Any = _Projection.apply(matmul, x, matmul.probe, *weights)
     if layers[0].bias is not None:
         joined = joined + torch.cat([layer.bias for layer in layers])
@@ -22,9 +21,18 @@ def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     return joined.split(sizes, dim=1)
 
 
+def can_join(x: Tensor, *layers: nn.Module) -> bool:
+    """Without a gradient, joining the weights would cost as much as a generated token."""
+    return x.requires_grad and all(isinstance(layer, nn.Linear) for layer in layers)
+
+
+def matmul_of(layer: nn.Module) -> Matmul:
+    return getattr(layer, "matmul", PLAIN)
+
+
 def weights_of(*layers: Any) -> list[Tensor]:
     """Those that autograd is to follow: none, if they are resident."""
-    is_resident = getattr(layers[0], "matmul", PLAIN).resident is not None
+    is_resident = matmul_of(layers[0]).resident is not None
     return [] if is_resident else [layer.weight for layer in layers]
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .kernels.casts import log_sum
+from .kernels.choice import Kernels
 from .matmul import GRADIENT, INPUT, PLAIN, Matmul, Operand, multiply
 
 
@@ -22,59 +24,61 @@ class ChunkLoss(nn.Module):
     that lie among them.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, is_fused: bool) -> None:
         super().__init__()
-        self.first_id, self.count = 0, count
+        self.first_id, self.count, self.is_fused = 0, count, is_fused
         self.merge: Callable[[Tensor], Tensor] | None = None
 
     def forward(
-        self, hidden: Operand, weight: Operand, targets: Tensor, matmul: Any | None
+        self, hidden: Operand, weight: Operand, targets: Tensor, matmul: Matmul | None
     ) -> tuple[Tensor, Operand | None]:
         """Without the `matmul` that is to take the gradient, there is none."""
-        narrow = multiply(hidden, weight.transposed())
-        logits, column = narrow.float(), targets[:, None] - self.first_id
-        ids = torch.arange(logits.shape[1], dtype=column.dtype, device=column.device)
-        if torch.compiler.is_compiling():  # a comparison fuses, where writing in place would not
-            logits = torch.where(ids < self.count, logits, -math.inf)
-        else:
-            logits[:, self.count :] = -math.inf
+        logits, column = multiply(hidden, weight.transposed()), targets[:, None] - self.first_id
         is_here, is_counted = (column >= 0) & (column < self.count), targets[:, None] >= 0
         index = column.clamp(0, self.count - 1).long()
-        of_targets = logits.gather(1, index)
-        own, probs = _softmax(logits)
+        of_targets = logits.gather(1, index).float()
+        if self.is_fused:
+            own, probs = log_sum(logits, self.count), None
+        else:
+            own, probs = _softmax(logits.float(), self.count)
         whole = own if self.merge is None else self.merge(own)
         loss = ((whole - of_targets) * is_here).sum()
         if matmul is None:
             return loss, None
-        if hidden.unit is not None:
-            parts = narrow, torch.where(is_counted, whole, math.inf), column
+        if probs is None:
+            parts = logits, torch.where(is_counted, whole, math.inf), column
             return loss, matmul.cast(parts, GRADIENT, making="softmax_gradient")
         grad = probs.mul_((own - whole).exp() * is_counted)
-        if torch.compiler.is_compiling():
-            grad = torch.where(ids == column, grad - 1, grad)
+        if torch.compiler.is_compiling():  # a comparison fuses, where a scatter would not
+            grad = torch.where(_columns(grad) == column, grad - 1, grad)
         else:
             grad = grad.scatter_add_(1, index, -is_here.float())
-        return loss, matmul.cast([grad.to(narrow.dtype)], GRADIENT)
+        return loss, matmul.cast([grad.to(logits.dtype)], GRADIENT)
 
 
-def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its probabilities, which may replace the logits."""
+def _softmax(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Over `count` columns: each row's log-sum-exp, and probabilities that may replace `logits`."""
     if torch.compiler.is_compiling():  # one reduction, which the rest fuses with
-        log_probs = logits.log_softmax(1)
+        log_probs = torch.where(_columns(logits) < count, logits, -math.inf).log_softmax(1)
         return logits[:, :1] - log_probs[:, :1], log_probs.exp()
+    logits[:, count:] = -math.inf
     largest = logits.amax(1, keepdim=True)  # two maxima cost far less than a second `exp`
     probs = torch.softmax(logits, 1, out=logits)
     return largest - probs.amax(1, keepdim=True).log(), probs
 
 
+def _columns(matrix: Tensor) -> Tensor:
+    return torch.arange(matrix.shape[1], dtype=torch.int32, device=matrix.device)
+
+
 class Head(nn.Module):
     """A tied head owns no weight and is handed the embedding, so nothing can untie them."""
 
-    def __init__(self, width: int, vocab_size: int, tied: bool, logits_per_chunk: int) -> None:
+    def __init__(self, width: int, vocab_size: int, tied: bool, kernels: Kernels) -> None:
         super().__init__()
-        self.vocab_size, self.logits_per_chunk = vocab_size, logits_per_chunk
+        self.vocab_size, self.logits_per_chunk = vocab_size, kernels.logits_per_chunk
         self.weight = None if tied else nn.Parameter(torch.empty(vocab_size, width))
-        self.matmul, self.chunk_loss = Matmul(), ChunkLoss(vocab_size)
+        self.matmul, self.chunk_loss = Matmul(), ChunkLoss(vocab_size, kernels.has_fused_operands)
 
     def forward(self, hidden: Tensor, targets: Tensor, tied_to: Any = None) -> Any:
         training = torch.is_grad_enabled()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .kernels.casts import make
 from .kernels.products import add_product, product
 
 INPUT, WEIGHT, GRADIENT = range(3)  # the roles of a matrix
@@ -49,10 +50,19 @@ class Matmul:
     resident: Resident | None = None
 
     def cast(
-        self, parts: Sequence[Tensor], role: int, rows: bool = True, columns: bool = True
+        self,
+        parts: Sequence[Tensor],
+        role: int,
+        rows: bool = True,
+        columns: bool = True,
+        making: str = "join",
     ) -> Operand:
-        joined = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-        return Operand(joined, joined.T)
+        """`making` names how the matrix is made of its parts; see `kernels/casts.py`."""
+        if making != "join":
+            matrix = make(making, list(parts))
+        else:
+            matrix = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        return Operand(matrix, matrix.t())
 
     def cast_master(self, master: Tensor, dtype: torch.dtype) -> Operand:
         return self.cast([master.to(dtype)], WEIGHT)

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from ..models.base import Model
 from ..models.decoder import Decoder
+from ..models.fp8 import convert_to_fp8
 from ..models.wrapped import Wrapped
 from .layout import Layout
 from .mesh import Mesh
 from .recompute import apply_recompute
 from .shards import Shard, local_part, locate
+from .single import ResidentWeights
 from .working import derive_working_weight, on_local_weights, own_parameters
 
 MicroBatch = Mapping[str, Tensor]
@@ -39,6 +41,7 @@ class Execution:
     resident: bool = False  # on a lone rank; see single.py
     replay: bool = False
     flex_attention: bool = False
+    compiles_update: bool = False
 
 
 class ShardedModel:
@@ -48,21 +51,15 @@ class ShardedModel:
         self.module, self.mesh, self.execution = model, mesh, execution
         layout = mesh.layout
         self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
-        self.fp8_matmuls = []
-        if execution.fp8:
-            from ..models.fp8 import convert_to_fp8
-
-            self.fp8_matmuls = convert_to_fp8(model, mesh.device)
+        self.fp8_matmuls = convert_to_fp8(model, mesh.device) if execution.fp8 else []
         for weight in model.parameters():  # a frozen one needs no master copy
             kept_as = execution.weight_dtype if weight.requires_grad else execution.dtype
             weight.data = weight.data.to(kept_as)
         _move_buffers(model, mesh.device)
         _split_layers(model, mesh)
-        self._step = nullcontext
-        if keeps_weights_resident(model, layout, execution):
-            from .single import ResidentWeights
-
-            self._step = ResidentWeights(model, mesh.device, execution.dtype).step  # pyright: ignore
+        self.resident = None
+        if isinstance(model, Decoder) and keeps_weights_resident(model, layout, execution):
+            self.resident = ResidentWeights(model, mesh.device, execution.dtype)
         apply_recompute(
             model, execution.recompute, execution.recompute_share, bool(execution.compile)
         )
@@ -111,7 +108,7 @@ class ShardedModel:
         if self.pipeline:
             return self.pipeline.run(micro_batches)
         losses = []
-        with self._step():
+        with self.resident.step() if self.resident else nullcontext():
             for number, batch in enumerate(micro_batches, 1):
                 if self._uses_fsdp2:
                     from .fsdp import prepare_micro_batch

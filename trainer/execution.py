@@ -5,6 +5,7 @@ import torch
 from ..common.errors import UserError
 from ..models.base import Model
 from ..models.decoder import Decoder
+from ..models.fp8 import Fp8Matmul
 from ..models.linear import linear_groups
 from ..models.mlp import Mlp
 from ..parallel.layout import Layout
@@ -38,6 +39,8 @@ def requested_execution(
         raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
     if layout.ep > 1 and not config.parallel.traced and torch.__version__ < "2.13":
         raise UserError("parallel.ep needs torch 2.13 or later, or parallel.traced=true.")
+    uses_triton = bool(compiles) and backend.compiles_to_triton
+    gains_by_replay = _gains_by_replay(backend, model, layout)
     return Execution(
         dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
         weight_dtype=torch.bfloat16 if config.optimizer.compact else torch.float32,
@@ -45,10 +48,9 @@ def requested_execution(
         traced=config.parallel.traced,
         compile=backend.compile if compiles else None,
         resident=precision != "fp32" and backend.keeps_weights_resident,
-        replay=_gains_by_replay(backend, model, layout)
-        if config.replay == "auto"
-        else config.replay,
-        flex_attention=bool(compiles) and backend.has_flex_attention,
+        replay=config.replay is True or (config.replay == "auto" and gains_by_replay),
+        flex_attention=uses_triton,
+        compiles_update=uses_triton,
     )
 
 
@@ -60,8 +62,6 @@ def _gains_by_replay(backend: Backend, model: Model, layout: Layout) -> bool:
 
 
 def _check_fp8(model: Model, layout: Layout, seq_len: int) -> None:
-    from ..models.fp8 import Fp8Matmul
-
     layers = [layer for group in linear_groups(model) for layer in group]
     if not layers:
         raise UserError("precision=fp8: this model has no plain linear layers in blocks. Use bf16.")

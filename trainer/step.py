@@ -18,6 +18,8 @@ from .optim.config import OptimizerConfig
 from .replay import Replay
 from .setup import Setup
 
+_FEW_TENSORS = 16  # their update is mostly launches, and is quick to compile as one graph
+
 
 @dataclass(frozen=True)
 class Share:
@@ -43,8 +45,14 @@ class TrainStep:
         held = {name: w for name, w in self.model.trainable.items() if w.local.numel()}
         self._held = list(held)
         self.statistics = find_statistics(self.model)
-        self._run = Replay(self._step, backend) if setup.execution.replay else self._step
-        compile = setup.execution.compile if setup.execution.traced else None
+        execution = setup.execution
+        self._run = Replay(self._step, backend) if execution.replay else self._step
+        # Resident weights are views of one tensor, which one graph would update wrongly.
+        is_plain = not (self.model.resident or config.compact)
+        is_launch_bound = execution.replay and len(held) <= _FEW_TENSORS
+        if execution.compiles_update and is_launch_bound and is_plain:
+            self._update = backend.compile(self._update)
+        compile = execution.compile if execution.traced else None
         square = partial(_weighted_square, backend.norms)
         self._weighted_square = compile(square) if compile else square
         self._norm_weights = torch.tensor([1 / w.copies for w in held.values()], device=mesh.device)
@@ -55,19 +63,23 @@ class TrainStep:
 
     def _step(self, share: Share, lr: float) -> Tensor:
         loss = self.model.forward_backward(share.micro_batches)
-        gradients = self.model.take_gradients()
+        result, skip = self._update(loss, share.target_count, self.model.take_gradients(), lr)
+        for statistic in self.statistics:
+            statistic.update(skip)
+        return result
+
+    def _update(
+        self, loss: Tensor, count: Tensor, gradients: dict[str, Tensor], lr: float
+    ) -> tuple[Tensor, Tensor]:
         square = self._weighted_square([gradients[name] for name in self._held], self._norm_weights)
         # A step's only global reduction. Until here nothing has been divided by anything.
-        totals = self.mesh.world.sum(torch.stack([loss, square, share.target_count]))
-        loss, square, count = totals.unbind()
+        loss, square, count = self.mesh.world.sum(torch.stack([loss, square, count])).unbind()
         count = count.clamp(min=1)
         result = torch.stack([loss, square.sqrt()]) / count
         divisor = count * (result[1] / self.clip).clamp(min=1) if self.clip else count
         skip = (~result.isfinite().all()).float()
         self.optimizer.step(gradients, lr, divisor, skip)
-        for statistic in self.statistics:
-            statistic.update(skip)
-        return result
+        return result, skip
 
     def evaluate(self, share: Share) -> Tensor:
         """The summed loss and the count of targets, over all ranks."""

@@ -1,4 +1,7 @@
-"""Makes a matrix and casts it to FP8. This is the reference; `triton_casts.py` has the kernel."""
+"""Makes a matmul's operand in one pass. These are the references; Triton's kernels serve CUDA."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +31,11 @@ _MAKERS = {
 }
 
 
-def reference_cast(
+def reference_make(making: str, parts: list[Tensor]) -> Tensor:
+    return _MAKERS[making](*(part.float() for part in parts)).to(parts[0].dtype)
+
+
+def reference_make_in_fp8(
     making: str, parts: list[Tensor], unit: Tensor, dtype: torch.dtype, rows: bool, columns: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The matrix in multiples of `unit`, its transpose, and its largest magnitude.
@@ -44,5 +51,17 @@ def reference_cast(
     )
 
 
-cast_to_fp8 = torch.library.custom_op("myelin::cast_to_fp8", reference_cast, mutates_args=())
-cast_to_fp8.register_fake(reference_cast)
+def reference_log_sum(logits: Tensor, count: int) -> Tensor:
+    """Each row's log-sum-exp over its first `count` columns."""
+    return logits[:, :count].float().logsumexp(1, keepdim=True)
+
+
+def _operator(name: str, reference: Callable[..., Any]) -> torch.library.CustomOpDef:
+    operator = torch.library.custom_op(f"myelin::{name}", reference, mutates_args=())
+    operator.register_fake(reference)
+    return operator
+
+
+make = _operator("make", reference_make)
+make_in_fp8 = _operator("make_in_fp8", reference_make_in_fp8)
+log_sum = _operator("log_sum", reference_log_sum)

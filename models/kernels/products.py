@@ -7,12 +7,13 @@ from torch import Tensor
 def product(
     rows: Tensor, columns: Tensor, row_unit: Tensor | None, column_unit: Tensor | None
 ) -> Tensor:
+    right = columns.t()  # not `.T`, which dynamo would hoist out of a backward pass and never free
     if row_unit is None or column_unit is None:
-        return rows @ columns.T
+        return rows @ right
     # As in Transformer Engine, only the forward pass takes the quicker, coarser accumulator.
     is_forward = rows.dtype == columns.dtype
     return torch._scaled_mm(
-        rows, columns.T, row_unit, column_unit, out_dtype=torch.bfloat16, use_fast_accum=is_forward
+        rows, right, row_unit, column_unit, out_dtype=torch.bfloat16, use_fast_accum=is_forward
     )
 
 
@@ -27,22 +28,4 @@ def add_product(
 ) -> None:
     """Adds the product to `total`, or replaces a stale one, which saves clearing it."""
     (total.copy_ if is_stale else total.add_)(product(rows, columns, row_unit, column_unit))
-    is_stale.fill_(False)
-
-
-@add_product.register_kernel("cuda")
-def _within_the_matmul(
-    total: Tensor,
-    is_stale: Tensor,
-    rows: Tensor,
-    columns: Tensor,
-    row_unit: Tensor | None,
-    column_unit: Tensor | None,
-) -> None:
-    if row_unit is None or column_unit is None:
-        torch.addmm(total, rows, columns.T, total.dtype, beta=0 if is_stale else 1, out=total)
-    elif is_stale:
-        torch._scaled_mm(rows, columns.T, row_unit, column_unit, out_dtype=total.dtype, out=total)
-    else:  # torch's FP8 matmul cannot add to its output
-        total.add_(product(rows, columns, row_unit, column_unit))
     is_stale.fill_(False)

@@ -1,4 +1,7 @@
-"""`cast_to_fp8` in one pass. Inductor cannot fuse a maximum with a transposed copy."""
+"""CUDA's `make` and `make_in_fp8`.
+
+Inductor cannot fuse a maximum with a transposed copy, and takes twice as long over the gradients.
+"""
 
 from typing import Any
 
@@ -7,42 +10,84 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .casts import cast_to_fp8
+from .casts import make, make_in_fp8
+from .triton_sums import quick_exp
 
-TILE = 64, 128, 8  # rows, columns, warps
+TILE = 64, 64  # rows and columns
+WIDE_TILE = 8, 256  # where nothing is transposed
 
 
-@cast_to_fp8.register_kernel("cuda")
-def triton_cast(
+@make.register_kernel("cuda")
+def triton_make(making: str, parts: list[Tensor]) -> Tensor:
+    count, span, width = _sizes(making, parts[0])
+    matrix, (rows, columns) = parts[0].new_empty(count, width), WIDE_TILE
+    kernel: Any = _in_its_own_type[(triton.cdiv(span, columns) * triton.cdiv(count, rows),)]
+    kernel(*_inputs(parts), matrix, count, span, width, making, rows, columns)
+    return matrix
+
+
+@make_in_fp8.register_kernel("cuda")
+def triton_make_in_fp8(
     making: str, parts: list[Tensor], unit: Tensor, dtype: torch.dtype, rows: bool, columns: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    parts = [part.contiguous() for part in parts]
     launches = [[part] for part in parts] if making == "join" else [parts]
-    height = sum(len(first) for first, *_ in launches)
-    span = parts[0].shape[1] // (2 if making.startswith("swiglu") else 1)
-    width = 2 * span if making == "swiglu_gradient" else span
+    height, (_, span, width) = sum(len(each[0]) for each in launches), _sizes(making, parts[0])
     small = unit.new_empty((height, width) if rows else (0, 0), dtype=dtype)
     transposed = unit.new_empty((width, height) if columns else (0, 0), dtype=dtype)
     largest, top = unit.new_zeros(()), 0
+    warps = 8 if making == "swiglu_gradient" else 4  # it holds the most in registers
     for inputs in launches:
         count = len(inputs[0])
-        kernel: Any = _cast[triton.cdiv(span, TILE[1]), triton.cdiv(count, TILE[0])]
-        kernel(
-            *(*inputs, None, None)[:3],
-            unit,
-            small[top:] if rows else None,
-            transposed[:, top:] if columns else None,
-            largest,
-            *(count, span, height, width),
-            *(making, torch.finfo(dtype).max, TILE[0], TILE[1]),
-            num_warps=TILE[2],
-        )
+        outputs = small[top:] if rows else None, transposed[:, top:] if columns else None, largest
+        constants = making, torch.finfo(dtype).max, *TILE
+        sizes = count, span, height, width
+        kernel: Any = _in_fp8[(triton.cdiv(span, TILE[1]) * triton.cdiv(count, TILE[0]),)]
+        kernel(*_inputs(inputs), unit, *outputs, *sizes, *constants, num_warps=warps)
         top += count
     return small, transposed, largest
 
 
+def _sizes(making: str, first: Tensor) -> tuple[int, int, int]:
+    """The rows, the columns that the tiles cover, and the columns of the result."""
+    span = first.shape[1] // (2 if making.startswith("swiglu") else 1)
+    return len(first), span, 2 * span if making == "swiglu_gradient" else span
+
+
+def _inputs(parts: list[Tensor]) -> list[Tensor | None]:
+    return [*(part.contiguous() for part in parts), None, None][:3]
+
+
 @triton.jit
-def _cast(
+def _tile(span: int, rows: tl.constexpr, columns: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    across = tl.cdiv(span, columns)
+    row = tl.program_id(0) // across * rows + tl.arange(0, rows)
+    column = tl.program_id(0) % across * columns + tl.arange(0, columns)
+    return row.to(tl.int64)[:, None], column[None, :]
+
+
+@triton.jit
+def _in_its_own_type(
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    matrix: tl.tensor,
+    count: int,
+    span: int,
+    width: int,
+    making: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column = _tile(span, tile_rows, tile_columns)
+    tile, more = _make(first, second, third, row, column, count, span, making)
+    inside = (row < count) & (column < span)
+    tl.store(matrix + row * width + column, tile, inside)
+    if making == "swiglu_gradient":
+        tl.store(matrix + row * width + span + column, more, inside)
+
+
+@triton.jit
+def _in_fp8(
     first: tl.tensor,
     second: tl.tensor,
     third: tl.tensor,
@@ -59,57 +104,83 @@ def _cast(
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
-    column = (tl.program_id(0) * tile_columns + tl.arange(0, tile_columns))[None, :]
+    pair, column = _tile(span, tile_rows // 2, tile_columns)
+    even, more_even = _make(first, second, third, 2 * pair, column, count, span, making)
+    odd, more_odd = _make(first, second, third, 2 * pair + 1, column, count, span, making)
+    # Halved like this, a multiple of 16 is known to be one of 8, and stores can be wide.
+    inside, scale = (pair < count // 16 * 8) & (column < span), 1 / tl.load(unit)
+    most = _store(even, odd, scale, small, transposed, pair, column, inside, height, width, limit)
+    if making == "swiglu_gradient":
+        column += span
+        even, odd = more_even, more_odd
+        more = _store(
+            even, odd, scale, small, transposed, pair, column, inside, height, width, limit
+        )
+        most = tl.maximum(most, more)
+    tl.atomic_max(largest, tl.max(most), sem="relaxed")
+
+
+@triton.jit
+def _make(
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    count: int,
+    span: int,
+    making: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the matrix and, for SwiGLU's gradient, the tile `span` columns to its right."""
     inside = (row < count) & (column < span)
-    scale = 1 / tl.load(unit)
     if making == "join":
         tile = tl.load(first + row * span + column, inside, 0).to(tl.float32)
-        most = tl.abs(tile)
+        more = tile
     elif making == "softmax_gradient":
         logits = tl.load(first + row * span + column, inside, -float("inf")).to(tl.float32)
         log_sum = tl.load(second + row, row < count, 0)
         target = tl.load(third + row, row < count, -1)
-        # exp2 is one instruction, and this kernel has few to spare.
-        tile = tl.exp2(tl.minimum(logits - log_sum, 0, tl.PropagateNan.ALL) * 1.4426950408889634)
+        tile = quick_exp(tl.minimum(logits - log_sum, 0, tl.PropagateNan.ALL))
         tile = tl.where(column == target, tile - 1, tile)
-        most = tl.abs(tile)
+        more = tile
     else:
         gate = tl.load(first + row * 2 * span + column, inside, 0).to(tl.float32)
         up = tl.load(first + row * 2 * span + span + column, inside, 0).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
         if making == "swiglu":
             tile = gate * sigmoid * up
-            most = tl.abs(tile)
+            more = tile
         else:
             grad = tl.load(second + row * span + column, inside, 0).to(tl.float32) * sigmoid
-            tile, of_up = grad * up * (1 + gate * (1 - sigmoid)), grad * gate
-            most = tl.maximum(tl.abs(tile), tl.abs(of_up))
-            _store(
-                of_up * scale, small, transposed, row, span + column, inside, height, width, limit
-            )
-    _store(tile * scale, small, transposed, row, column, inside, height, width, limit)
-    tl.atomic_max(largest, tl.max(most), sem="relaxed")
+            tile, more = grad * up * (1 + gate * (1 - sigmoid)), grad * gate
+    return tile, more
 
 
 @triton.jit
 def _store(
-    tile: tl.tensor,
+    even: tl.tensor,
+    odd: tl.tensor,
+    scale: tl.tensor,
     small: tl.tensor,
     transposed: tl.tensor,
-    row: tl.tensor,
+    pair: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
     height: int,
     width: int,
     limit: tl.constexpr,
-) -> None:
-    tile = tl.clamp(tile, -limit, limit, tl.PropagateNan.ALL)  # or a broken step would be applied
+) -> tl.tensor:
+    """Returns the magnitudes. Rows go in pairs: Triton 3.6 scrambles a transposed tile of bytes."""
+    dtype: tl.constexpr = tl.float8e4nv if limit == 448 else tl.float8e5
+    # NaN must survive, or a broken step would be applied.
+    low = tl.clamp(even * scale, -limit, limit, tl.PropagateNan.ALL).to(dtype)
+    high = tl.clamp(odd * scale, -limit, limit, tl.PropagateNan.ALL).to(dtype)
     if small is not None:
-        tl.store(small + row * width + column, tile.to(small.dtype.element_ty), inside)
+        tl.store(small + 2 * pair * width + column, low, inside)
+        tl.store(small + (2 * pair + 1) * width + column, high, inside)
     if transposed is not None:
-        tl.store(
-            transposed + column.to(tl.int64) * height + row,
-            tile.to(transposed.dtype.element_ty),
-            inside,
-        )
+        both = low.to(tl.uint8, bitcast=True).to(tl.uint16)
+        both |= high.to(tl.uint8, bitcast=True).to(tl.uint16) << 8
+        pairs = transposed.to(tl.pointer_type(tl.uint16))
+        tl.store(pairs + column.to(tl.int64) * (height // 16 * 8) + pair, both, inside)
+    return tl.maximum(tl.abs(even), tl.abs(odd))

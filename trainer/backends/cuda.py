@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from importlib import import_module
+from importlib import metadata
 from typing import TYPE_CHECKING
 
 import torch
@@ -35,8 +35,13 @@ _PEAK_TFLOPS = {
 class Cuda(Backend):
     name = "cuda"
     process_group = "cuda:nccl,cpu:gloo"
-    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**30, has_grouped_matmul=True)
-    pins_memory = keeps_weights_resident = has_flex_attention = True
+    kernels = Kernels(
+        attention=cudnn_attention,
+        logits_per_chunk=2**29,
+        has_grouped_matmul=True,
+        has_fused_operands=True,
+    )
+    pins_memory = keeps_weights_resident = compiles_to_triton = True
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():
@@ -54,8 +59,16 @@ class Cuda(Backend):
     def prepare(
         self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
     ) -> None:
-        if setup.execution.fp8:
-            import_module("...models.kernels.triton_casts", __package__)  # which registers itself
+        if not setup.model.vocab_size:  # and spare the imports
+            return
+        from ...models.kernels import cast_check, triton_casts  # which registers the kernels
+
+        kernel = triton_casts.triton_make_in_fp8
+        if setup.execution.fp8 and (wrong := cast_check.wrongly_made(kernel, device)):
+            raise UserError(
+                f"precision=fp8: Triton {metadata.version('triton')} gives wrong values on this "
+                f"GPU (for {', '.join(sorted(wrong))}). Use precision=bf16, and please report it."
+            )
         if setup.execution.flex_attention:
             from ...models.kernels.flex import document_attention
 

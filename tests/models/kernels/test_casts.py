@@ -1,4 +1,4 @@
-"""The Triton kernel against its reference: on a GPU if there is one, else interpreted."""
+"""The Triton kernels against their references: on a GPU if there is one, else interpreted."""
 
 import os
 import subprocess
@@ -8,27 +8,11 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from myelin.models.kernels.cast_check import examples, wrongly_made
+from myelin.models.kernels.casts import reference_make_in_fp8
+
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-def examples(device, rows=80, width=144):
-    """No tile divides these sizes."""
-    torch.manual_seed(0)
-
-    def draw(*shape, dtype=torch.bfloat16):
-        return (2 * torch.randn(shape, device=device)).to(dtype)
-
-    logits = draw(rows, width)
-    log_sum = logits.float().logsumexp(1, keepdim=True)
-    column = torch.randint(width, (rows, 1), dtype=torch.int32, device=device)
-    log_sum[3], column[3] = torch.inf, -100
-    yield "join", [draw(rows, width)], 2**-7, E4M3, True, True  # some values are out of range
-    yield "join", [draw(rows, width), draw(16, width)], 2**-5, E4M3, True, False
-    yield "join", [draw(16, width, dtype=torch.float32)] * 3, 2**-5, E4M3, False, True
-    yield "swiglu", [draw(rows, 2 * width)], 2**-3, E4M3, True, True
-    yield "swiglu_gradient", [draw(rows, 2 * width), draw(rows, width)], 2**-9, E5M2, True, True
-    yield "softmax_gradient", [logits, log_sum, column], 2**-14, E5M2, True, True
 
 
 def round_as_a_gpu_does():
@@ -49,22 +33,34 @@ def round_as_a_gpu_does():
 def compare(device):
     if device == "cpu":
         round_as_a_gpu_does()
-    from myelin.models.kernels.casts import reference_cast
-    from myelin.models.kernels.triton_casts import triton_cast
+    from myelin.models.kernels import casts, triton_casts, triton_sums
 
-    for making, parts, unit, *rest in examples(device):
-        arguments = making, parts, torch.tensor(unit, device=device), *rest
-        (*ours, largest), (*wanted, most) = triton_cast(*arguments), reference_cast(*arguments)
-        torch.testing.assert_close(largest, most)
-        for actual, expected in zip(ours, wanted, strict=True):
-            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            # The bytes of neighbouring values differ by one.
-            steps = (actual.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
-            steps[(actual.float() == 0) & (expected.float() == 0)] = 0
-            assert (steps <= 1).all() and (steps > 0).sum() <= 0.01 * steps.numel(), making
+    logits = (30 * torch.randn(5, 9008, device=device)).bfloat16()
+    for count in (9008, 9001, 7):
+        wanted = casts.reference_log_sum(logits, count)
+        torch.testing.assert_close(triton_sums.triton_log_sum(logits, count), wanted)
+
+    assert wrongly_made(triton_casts.triton_make_in_fp8, device) == set()
+    for making, parts, *_ in examples(device):
+        if making != "join":
+            wide = [part.float() if part.is_floating_point() else part for part in parts]
+            wanted = casts.reference_make(making, wide)
+            torch.testing.assert_close(triton_casts.triton_make(making, wide), wanted)
+    if device == "cuda":  # the interpreter rounds bf16 wrongly too
+        for making, parts, *_ in list(examples(device))[-3:]:
+            wanted = casts.reference_make(making, parts)
+            torch.testing.assert_close(triton_casts.triton_make(making, parts), wanted)
 
 
-def test_the_kernel_matches_the_reference():
+def test_the_check_finds_a_scrambled_transpose():
+    def scrambling(making, *rest):
+        small, transposed, largest = reference_make_in_fp8(making, *rest)
+        return small, transposed.float().roll(int(making == "swiglu"), 1), largest
+
+    assert wrongly_made(scrambling, "cpu") == {"swiglu"}
+
+
+def test_the_kernels_match_their_references():
     """In a process of its own: Triton reads the variable when it is imported."""
     device, interpret = ("cuda", "0") if torch.cuda.device_count() else ("cpu", "1")
     environment = os.environ | {"TRITON_INTERPRET": interpret}
