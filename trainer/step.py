@@ -47,7 +47,7 @@ class TrainStep:
         self.statistics = find_statistics(self.model)
         execution = setup.execution
         self._run = Replay(self._step, backend) if execution.replay else self._step
-        # Resident weights are views of one tensor, which one graph would update wrongly.
+        # Resident weights are views of one tensor, which a graph cannot safely write to.
         is_plain = not (self.model.resident or config.compact)
         is_launch_bound = execution.replay and len(held) <= _FEW_TENSORS
         if execution.compiles_update and is_launch_bound and is_plain:
@@ -68,6 +68,7 @@ class TrainStep:
             statistic.update(skip)
         return result
 
+    @torch.no_grad()  # or, compiled, it would write one of its results over the wrong weight
     def _update(
         self, loss: Tensor, count: Tensor, gradients: dict[str, Tensor], lr: float
     ) -> tuple[Tensor, Tensor]:
