@@ -196,7 +196,6 @@ PEERS: dict[str, Callable[..., Peer]] = {
     ),
     "torchtitan-compiled": _torchtitan(_COMPILED, _RECOMPUTE + "none"),
     "torchtitan-float8": _torchtitan(_COMPILED, _RECOMPUTE + "none", _FLOAT8),
-    "torchtitan-compact": _torchtitan(_COMPILED, _RECOMPUTE + "full", _BF16_STATE),
     "torchtitan-compact-float8": _torchtitan(_COMPILED, _RECOMPUTE + "full", _BF16_STATE, _FLOAT8),
 }
 TUNED = "+tuned"  # after a peer's name: lends it the allocator and matmul settings of Myelin's CPU

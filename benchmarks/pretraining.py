@@ -27,15 +27,12 @@ CONTESTS = {
         "small-moe": ([""], ["transformers", "transformers+tuned"]),
     },
     "cuda": {
-        "mlp": ([""], ["plain"]),
+        "mlp": (["", "compile=true"], ["plain"]),
         "135m": ([""], _BF16_PEERS),
         "1b": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "8b-8l": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "30b-4l": ([""], ["transformers"]),
-        "8b": (
-            [_COMPACT, f"{_COMPACT} {_FP8}"],
-            ["torchtitan-compact", "torchtitan-compact-float8"],
-        ),
+        "8b": ([f"{_COMPACT} {_FP8} train.recompute=selective"], ["torchtitan-compact-float8"]),
     },
 }
 

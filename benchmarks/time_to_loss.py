@@ -21,7 +21,7 @@ CONTESTS = {
     "cpu": ("tiny", "transformers", 500, [1e-3, 2e-3, 4e-3], ["optimizer.lr=8e-3"]),
     "cuda": ("135m", "torchtitan-compiled", 600, [7e-4, 1.5e-3, 4e-3], ["optimizer.lr=4e-3"]),
 }
-SHARES = [0.4, 0.5, 0.6, 0.7, 0.85, 1]  # of the peer's steps
+SHARES = [0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.85, 1]  # of the peer's steps
 
 
 def train_myelin(steps: int, settings: list[str]) -> dict[str, float]:
