@@ -30,7 +30,7 @@ from myelin.models.build import build_model
 from myelin.trainer.backends.base import Backend
 from myelin.trainer.backends.choice import choose_backend
 from myelin.trainer.backends.cpu import tune_process
-from myelin.trainer.bench.measure import versions
+from myelin.trainer.backends.node import versions
 from myelin.trainer.bench.timing import Result, Timer, repeated
 from myelin.trainer.config import Config
 from myelin.trainer.control.exits import exit_now, reporting_mistakes

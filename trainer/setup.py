@@ -94,13 +94,25 @@ def open_model(config: Config, backend: Backend, tokenizer: Tokenizer | None) ->
 
 def choose(config: Config, backend: Backend, world: World, model: Model) -> Setup:
     """The first setup that leaves room to spare or, failing that, the smallest."""
-    footprint, tight = Footprint(model, config, backend), []
-    for layout in _layouts(config, backend, world, model):
-        for setup in setups_on(layout, footprint):
-            if setup.is_comfortable_on(world):
-                return setup
-            tight.append(setup)
-    return min(tight, key=lambda setup: setup.memory.total)
+    favourite = backend.default_tp(model.parameter_count())
+    larger = [tp for tp in (4, 8) if favourite < tp <= world.local_size]  # to save memory
+    footprint, stated = Footprint(model, config, backend), config.parallel.tp
+    setups, refusals = list[Setup](), {}
+    for tp in [stated] if stated else dict.fromkeys([favourite, 1, *larger]):
+        try:
+            layout = resolve_layout(config.parallel, world.size, tp)
+            check_layout(layout, model, config.data.seq_len)
+            backend.check_layout(layout)
+            setups += setups_on(layout, footprint)
+        except UserError as refusal:
+            refusals[tp] = refusal
+    if not setups:  # a degree that the user never chose is not to blame
+        raise refusals[stated or 1]
+    if roomy := [setup for setup in setups if setup.is_comfortable_on(world)]:
+        # More TP also comes first where half of the ranks, or more, would have no sequence.
+        batch = config.train.global_batch
+        return min(roomy, key=lambda setup: max(1, setup.layout.data_ranks // batch))
+    return min(setups, key=lambda setup: setup.memory.total)
 
 
 def setups_on(layout: Layout, footprint: Footprint) -> Iterator[Setup]:
@@ -132,24 +144,3 @@ def _recomputations(train: TrainConfig) -> list[tuple[str, float]]:
         return [(train.recompute, 1.0 if stated is None else stated)]
     shares = (0.25, 0.5, 0.75, 1.0) if stated is None else (stated,)
     return [("none", 1.0), *product(("selective", "full"), shares)]
-
-
-def _layouts(config: Config, backend: Backend, world: World, model: Model) -> list[Layout]:
-    """The backend's favourite first. More TP saves memory, and gives work to ranks without any."""
-    favourite = backend.default_tp(model.parameter_count())
-    larger = [tp for tp in (4, 8) if favourite < tp <= world.local_size]
-    stated, layouts, refusals = config.parallel.tp, [], {}
-    for tp in [stated] if stated else dict.fromkeys([favourite, 1, *larger]):
-        try:
-            layout = resolve_layout(config.parallel, world.size, tp)
-            check_layout(layout, model, config.data.seq_len)
-            backend.check_layout(layout)
-            layouts.append(layout)
-        except UserError as refusal:
-            refusals[tp] = refusal
-    if not layouts:  # a degree that the user never chose is not to blame
-        raise refusals[stated or 1]
-    # Last come those in which half of the ranks, or more, would have no sequence.
-    return sorted(
-        layouts, key=lambda layout: max(1, layout.data_ranks // config.train.global_batch)
-    )

@@ -48,6 +48,11 @@ def test_a_default_degree_is_not_blamed_for_a_refusal():
         decided("recipe=llama8b parallel.replicate=3")
 
 
+def test_a_default_degree_that_the_precision_rules_out_is_passed_over():
+    few = "device=cuda precision=fp8 train.global_batch=1 model.config.intermediate_size=8208"
+    assert str(decided(f"recipe=llama1b {few}")[0].layout) == "FSDP 8"
+
+
 def test_a_model_that_is_too_large_is_refused():
     with pytest.raises(UserError, match=r"8\.03B parameters\) does not fit"):
         decided("recipe=llama8b cluster.instance=trn2.3xlarge")

@@ -11,7 +11,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -32,6 +32,7 @@ from .neuron_tools import Monitor, tool
 Verdicts = Iterator[tuple[str, str]]  # a status and its detail
 
 SYSFS = Path("/sys")
+_PACKAGES = "myelin-train", "torch", "triton", "torch-neuronx", "neuronx-cc", "nki"
 _TOOL_SECONDS = 60
 _ECC_PLACES = "health_status/ecc_counters", "stats/hardware"  # from driver 2.31, and before
 _SHARED_FILESYSTEMS = ("lustre", "nfs", "nfs4", "gpfs", "beegfs", "wekafs", "ceph")
@@ -71,7 +72,7 @@ def check_node(config: Config, nodes: int) -> Node:
     joins_nodes = nodes > 1 or (is_neuron and config.parallel.pp > 1)  # Neuron's P2P uses EFA
     needs_efa = joins_nodes and has_accelerators and bool(is_neuron or on_ec2)
     checks = {
-        "versions": versions(),
+        "versions": software(),
         "devices": [devices],
         "chips": neuron_chips(instance) if is_neuron else [],
         "errors": neuron_errors() if is_neuron else [],
@@ -89,11 +90,17 @@ def check_node(config: Config, nodes: int) -> Node:
     return Node(name, device, ranks, has_accelerators, findings)
 
 
-def versions() -> Verdicts:
-    found = {"Python": platform.python_version()}
-    for package in ("myelin-train", "torch", "torch-neuronx", "neuronx-cc", "nki"):
+def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str]:
+    """Of those that are installed."""
+    found = {"python": platform.python_version()}
+    for package in packages:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
+    return found
+
+
+def software() -> Verdicts:
+    found = versions()
     for driver in ("neuron", "nvidia", "efa"):
         found[f"{driver} driver"] = _read(SYSFS / "module" / driver / "version")
     yield OK, ", ".join(f"{name} {version}" for name, version in found.items() if version)

@@ -4,23 +4,20 @@ import logging
 import platform
 import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
-from importlib import metadata
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
 
 from ...common.units import GIB
 from ..backends.base import Backend
+from ..backends.node import versions
 from ..job import Job, open_job
 from ..loop import train
 from ..world import World
 from .hardware import Hardware
 from .request import HARDWARE, Request
 from .timing import Result, Timer
-
-_PACKAGES = ("myelin-train", "torch", "triton", "torch-neuronx", "neuronx-cc")
 
 
 def measure(request: Request, backend: Backend, world: World) -> dict[str, Any]:
@@ -42,7 +39,7 @@ def measure(request: Request, backend: Backend, world: World) -> dict[str, Any]:
         results += getattr(hardware, name)() if name in HARDWARE else []
     return {
         "hardware": {"device": backend.describe(), "host": describe_host()},
-        "versions": versions(_PACKAGES),
+        "versions": versions(),
         "results": [result | {"ranks": world.size} for result in results],
     }
 
@@ -74,12 +71,3 @@ def _time_recipe(job: Job, timer: Timer) -> Result:
 
 def describe_host() -> str:
     return f"{platform.platform()}, {torch.backends.cpu.get_cpu_capability()}"
-
-
-def versions(packages: Sequence[str]) -> dict[str, str]:
-    """Of those that are installed."""
-    found = {"python": platform.python_version()}
-    for name in packages:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload
 
 # By a part of the operator's name, without underscores. The first match counts.
@@ -36,15 +36,6 @@ def bytes_sent(kind: str, size: float, ranks: int) -> float:
     others = (ranks - 1) / ranks
     factors = {"all-gather": ranks - 1, "all-reduce": 2 * others, "barrier": 0}
     return size * (factors | {"reduce-scatter": others, "all-to-all": others}).get(kind, 1)
-
-
-@dataclass(frozen=True)
-class Collective:
-    kind: str
-    group: str
-    ranks: list[int]
-    inputs: list[Tensor]
-    reduction: str | None
 
 
 @dataclass(frozen=True)
@@ -82,24 +73,22 @@ class Call:
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     @cached_property
-    def collective(self) -> Collective | None:
-        if "c10d" not in self.operator.namespace:
-            return None
-        plain, named = self.name.replace("_", ""), self.named
-        kind = next((kind for part, kind in _KINDS.items() if part in plain), None)
-        if kind is None:
-            return None
-        group = named.get("group_name") or dist.ProcessGroup.unbox(named["process_group"])
-        if isinstance(group, str):
-            group = dist.distributed_c10d._resolve_process_group(group)  # pyright: ignore
-        sent = [value for name, value in named.items() if name.startswith("input")]
-        reduction = named.get("reduce_op")
-        if isinstance(reduction, torch.ScriptObject):
-            reduction = dist.ReduceOp.RedOpType(reduction.op()).name  # pyright: ignore
-        return Collective(
-            kind,
-            group.group_name,
-            dist.get_process_group_ranks(group),
-            tensors_in(sent) or self.inputs,
-            reduction and reduction.upper(),
-        )
+    def collective(self) -> str | None:
+        """Its kind, if it is one. The properties below are for those."""
+        plain = self.name.replace("_", "") if "c10d" in self.operator.namespace else ""
+        return next((kind for part, kind in _KINDS.items() if part in plain), None)
+
+    @property
+    def group(self) -> Any:
+        group = self.named.get("group_name") or dist.ProcessGroup.unbox(self.named["process_group"])
+        return _resolve_process_group(group) if isinstance(group, str) else group  # pyright: ignore
+
+    @property
+    def sent(self) -> list[Tensor]:
+        inputs = [value for name, value in self.named.items() if name.startswith("input")]
+        return tensors_in(inputs) or self.inputs
+
+    @property
+    def reduction(self) -> str:
+        how: Any = self.named.get("reduce_op", "sum")
+        return how.upper() if isinstance(how, str) else dist.ReduceOp.RedOpType(how.op()).name

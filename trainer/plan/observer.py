@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..backends.neuron_attention import flash_obstacle
 from ..optim import base as optimizer_base
-from .calls import Call, Collective, Issued, tensors_in
+from .calls import Call, Issued, tensors_in
 from .ledger import Ledger
 from .rules import Breach, check_attention, check_call
 from .source import current_source, source_in
@@ -142,7 +142,7 @@ class Observer(TorchDispatchMode):
         if call.name in _GATHERS and call.args[0].untyped_storage()._cdata in self._tables:
             self.report("rope", f"{call.name} gathers rows of a table. Slice it instead.")
         if call.collective:
-            self._note_collective(call.collective, outputs)
+            self._note_collective(call.collective, call, outputs)
         elif not call.is_compiled:
             signature = call.operator, *((tensor.shape, tensor.dtype) for tensor in call.inputs)
             self._expect_known(self.signatures, signature, "static", "meets a new shape", call)
@@ -156,14 +156,14 @@ class Observer(TorchDispatchMode):
             self.report(rule, f"{call.name} {change} after warm-up.")
         known.add(key)
 
-    def _note_collective(self, collective: Collective, outputs: list[Tensor]) -> None:
-        kind, ranks = collective.kind, collective.ranks
-        axis = self.axes.get(collective.group, "other")
+    def _note_collective(self, kind: str, call: Call, outputs: list[Tensor]) -> None:
+        ranks = torch.distributed.get_process_group_ranks(call.group)
+        axis = self.axes.get(call.group.group_name, "other")
         if axis == "other":
             self.report("mesh", f"{kind} runs on {len(ranks)} ranks that are no axis of the mesh.")
         if kind == "all-gather" and axis.endswith("fsdp"):
             self.ledger.label(outputs, "gathered weights")
-        size = sum(tensor.numel() * tensor.itemsize for tensor in collective.inputs)
+        size = sum(tensor.numel() * tensor.itemsize for tensor in call.sent)
         self.issued.append(Issued(axis, kind, size, ranks, self._source()))
 
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:

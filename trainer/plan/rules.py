@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..backends.neuron_attention import FLASH_TILE
 from ..backends.topology import has_all_to_all
-from .calls import Call, Collective
+from .calls import Call
 
 RULES = {
     "start-up": "Nothing touches the device before the ranks have met.",
@@ -75,7 +75,7 @@ def check_call(call: Call, outputs: list[Tensor]) -> Findings:
     if is_gated or name.startswith("_amp_"):
         yield "optimizer", f"{name} relies on grad_scale or found_inf, which are ignored."
     if call.collective:
-        yield from _check_collective(call.collective, call)
+        yield from _check_collective(call)
 
 
 def _falls_back(name: str, call: Call, outputs: list[Tensor]) -> bool:
@@ -92,25 +92,25 @@ def _falls_back(name: str, call: Call, outputs: list[Tensor]) -> bool:
     return name in _FALLBACKS and not call.kwargs.get("stable")
 
 
-def _check_collective(collective: Collective, call: Call) -> Findings:
-    kind, size = collective.kind, len(collective.ranks)
+def _check_collective(call: Call) -> Findings:
+    kind, size = call.collective, call.group.size()
     if kind == "barrier":
         if size != torch.distributed.get_world_size() or "monitored" in call.name:
             yield "barrier", "Only a plain barrier over all ranks works."
         return
-    for tensor in collective.inputs:
+    for tensor in call.sent:
         if not tensor.numel():
             yield "collectives", f"{kind} is given an empty tensor."
         if tensor.dtype in (torch.int64, torch.float64):
             yield "collectives", f"{kind} silently narrows {tensor.dtype} to 32 bits."
-    if collective.reduction not in (None, "SUM", "AVG", "MIN", "MAX"):
-        yield "collectives", f"{kind} cannot reduce by {collective.reduction}."
+    if call.reduction not in ("SUM", "AVG", "MIN", "MAX"):
+        yield "collectives", f"{kind} cannot reduce by {call.reduction}."
     if kind == "all-to-all" and not has_all_to_all(size):
         yield "peers", f"all-to-all needs 2, 4, 8, 16 or a multiple of 32 ranks, not {size}."
     if kind in ("send", "receive"):
         if "any_source" in call.name:
             yield "peers", "A receive must name its sender."
-        if not all(tensor.is_contiguous() for tensor in collective.inputs):
+        if not all(tensor.is_contiguous() for tensor in call.sent):
             yield "peers", f"A {kind} needs a contiguous tensor."
         callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
         # The second is torch's pipeline, which batches whenever traffic runs both ways.
