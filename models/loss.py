@@ -84,7 +84,7 @@ class Head(nn.Module):
         training = torch.is_grad_enabled()
         matmul, weights = self.matmul if training else PLAIN, []
         if matmul.resident is None:
-            weight = (tied_to or self).weight
+            weight: Any = (tied_to or self).weight
             missing = -len(weight) % matmul.alignment
             weights.append(pad(weight, (0, 0, 0, missing)) if missing else weight)
         # From the whole vocabulary, so that ranks with uneven shares of it chunk alike.

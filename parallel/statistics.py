@@ -78,5 +78,5 @@ def _keep_max(largest: Tensor, probe: Tensor) -> None:
 
 def find_statistics(model: ShardedModel) -> list[Statistic]:
     mixtures = [module for module in model.module.modules() if isinstance(module, Moe)]
-    sources = (ExpertLoad, mixtures), (Fp8Ranges, model.fp8_matmuls)
-    return [statistic(parts, model.mesh) for statistic, parts in sources if parts]
+    found: list[Statistic] = [ExpertLoad(mixtures, model.mesh)] if mixtures else []
+    return [*found, Fp8Ranges(model.fp8_matmuls, model.mesh)] if model.fp8_matmuls else found

@@ -171,7 +171,7 @@ def _store(
     limit: tl.constexpr,
 ) -> tl.tensor:
     """Returns the magnitudes. Rows go in pairs: Triton 3.6 scrambles a transposed tile of bytes."""
-    dtype: tl.constexpr = tl.float8e4nv if limit == 448 else tl.float8e5
+    dtype: tl.constexpr = tl.float8e4nv if limit == 448 else tl.float8e5  # pyright: ignore
     # NaN must survive, or a broken step would be applied.
     low = tl.clamp(even * scale, -limit, limit, tl.PropagateNan.ALL).to(dtype)
     high = tl.clamp(odd * scale, -limit, limit, tl.PropagateNan.ALL).to(dtype)
