@@ -2,6 +2,7 @@ recipe: tiny
 seed: 0
 device: auto
 compile: auto
+replay: auto
 precision: auto
 profile: null
 model:
@@ -66,9 +67,6 @@ parallel:
   stages_per_rank: 1
   traced: false
   reshard: null
-speed:
-  replay: false
-  flex_attention: false
 log:
   every: 50
   untimed_steps: 2

@@ -15,7 +15,7 @@ def test_every_recipe_composes_and_survives_a_round_trip(recipe):
 
 
 def test_a_config_that_the_first_release_saved_still_loads_and_hashes_alike():
-    """Never edit that file: a setting that is removed goes into `_RETIRED`."""
+    """Once released, never edit that file: `load` must learn to read a setting that is removed."""
     config = load(Path(__file__).with_name("first_config.yaml"))
     name, config.run.dir = config.run.dir, None
     config.complete()

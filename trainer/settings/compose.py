@@ -22,9 +22,6 @@ from ..config import Config
 from .overrides import for_hydra, no_such_setting, quote, setting_of, split, swept_values
 from .recipes import SHIPPED, stated_settings
 
-# Saved configs still hold these. Any other unknown key may be a newer release's, and matter.
-_RETIRED = ("speed",)
-
 
 def _scratch_or_pretrained(from_scratch: Any, for_pretrained: Any, *, _root_: Any) -> Any:
     """For a recipe's value that would harm published weights, whoever then names some."""
@@ -88,7 +85,7 @@ def to_yaml(config: Config) -> str:
 def load(path: Path) -> Config:
     """A config as `to_yaml` wrote it, such as a run folder's `config.yaml`."""
     with _explained():
-        saved = _escaped(yaml.safe_load(path.read_bytes()), leave_out=_RETIRED)
+        saved = _escaped(yaml.safe_load(path.read_bytes()))
         return _completed(OmegaConf.merge(OmegaConf.structured(Config), saved))
 
 
@@ -98,9 +95,9 @@ def _completed(composed: Any) -> Config:
     return config
 
 
-def _escaped(value: Any, leave_out: Sequence[str] = ()) -> Any:
+def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items() if key not in leave_out}
+        return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value
