@@ -147,8 +147,8 @@ class Footprint:
         accumulated, in_use = gradients, 0.0
         if layout.ranks == 1 and keeps_weights_resident(self.model, layout, execution):
             resting += gradients + (size < master) * size * (block * depth + end).total
-            gradients = accumulated = 0  # matmuls add to them in place, so none comes and goes
-            block, end = block * 0, end * execution.fp8
+            # Matmuls add to the gradients in place, so no pass makes any of its own.
+            gradients, accumulated, block, end = 0, 0, block * 0, end * 0
         elif uses_fsdp2 and not execution.reshard:
             resting += own.total * size
             accumulated = own.trainable * (_FP32 if count > 1 or shards == 1 else 0)
@@ -195,11 +195,13 @@ class Footprint:
         is_lean = bool(execution.compile) and self.compiler_saves_less
         widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
         heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
-        attention = seen * (3 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
+        attention = seen * (2 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
         if self.is_bounded and self.compiler_saves_less and not execution.flex_attention:
             attention += tokens * self.seq_len  # SDPA saves its mask
         narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
-        normed, per_unit = narrowing * seen * self.width, narrowing + (2 if is_lean else 3)
+        normed = narrowing * seen * self.width
+        is_fused = self.kernels.has_fused_operands and not shape.experts
+        per_unit = narrowing + (2 if is_lean or is_fused else 3)
         if experts := shape.experts:
             rows, copies = self.expert_rows(layout, tokens)
             outputs = seen * layout.ep * experts.active
@@ -218,7 +220,9 @@ class Footprint:
         logits = seen * (self.model.vocab_size or 0) / layout.tp
         if not self.shape:
             return logits * (size + 2 * _FP32)
-        chunk = min(logits, self.kernels.logits_per_chunk)
-        per_logit = 2 * size if execution.compile else size + 2 * _FP32
+        chunk = min(logits, self.kernels.logits_per_chunk * (2 if execution.fp8 else 1))
+        per_logit = (
+            2 * size if execution.compile or self.kernels.has_fused_operands else size + 2 * _FP32
+        )
         gradient = _FP32 + (2 * size if size < _FP32 else 0) if chunk < logits else size
         return chunk * per_logit + head.trainable * gradient + 3 * seen * self.width * size

@@ -18,12 +18,12 @@ def decided(overrides):
     ("overrides", "layout", "recompute"),
     [
         ("recipe=llama8b", "FSDP 16 x TP 4", "selective"),
-        ("recipe=llama8b cluster.nodes=16", "FSDP 256 x TP 4", "selective"),
+        ("recipe=llama8b cluster.nodes=16", "FSDP 256 x TP 4", "none"),
         ("recipe=llama8b cluster.instance=p5en.48xlarge", "FSDP 8", "none"),
         ("recipe=llama70b cluster.nodes=4", "FSDP 64 x TP 4", "full"),
         # With TP 4, half of the ranks would have no sequence.
         ("recipe=llama8b cluster.nodes=64", "FSDP 512 x TP 8", "none"),
-        ("recipe=llama70b cluster.nodes=64", "FSDP 512 x TP 8", "full"),
+        ("recipe=llama70b cluster.nodes=64", "FSDP 512 x TP 8", "selective"),
         ("recipe=smollm135m", "FSDP 64", "none"),
         # Only TP can shrink the activations of so long a sequence.
         ("recipe=llama1b data.seq_len=131072", "FSDP 16 x TP 4", "full"),
