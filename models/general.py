@@ -202,12 +202,8 @@ def known_fields(fields: Mapping[str, Any]) -> set[str]:
     known = {*config_class().to_dict(), *config_class.attribute_map}
     if "rope_parameters" in known:
         known |= {"rope_theta", "rope_scaling", "partial_rotary_factor"}
-    return {
-        *known,
-        *inspect.signature(config_class).parameters,
-        "torch_dtype",
-        "output_router_logits",
-    }
+    known |= {*inspect.signature(config_class).parameters, "torch_dtype", "output_router_logits"}
+    return known
 
 
 def _config_class(fields: Mapping[str, Any]) -> Any:
