@@ -11,7 +11,7 @@ from typing import Any
 
 from ..common.errors import UserError
 from .cache import cache_folder, claim, key_of, read_note, write_note
-from .records import Place, Record
+from .records import Place, Record, arrow_record
 
 # The stream begins with the heads of several files, so that what is held out of its beginning
 # stands for the whole corpus, however little of it a run reads.
@@ -70,7 +70,7 @@ class HubSource:
         name = f"{self.name}, file {file + 1}"
         with self._explained():
             for number, row in enumerate(self._dataset.shard(self._pin["files"], file), 1):
-                yield Record(row, Place(name, number, "row"))
+                yield arrow_record(row, Place(name, number, "row"))
 
     def first(self) -> Record | None:
         return Record(self._pin["first"], Place(f"{self.name}, file 1", 1, "row"))

@@ -214,7 +214,18 @@ def _table(file: Path, stream: IO[bytes], kind: str) -> Iterator[Record]:
         reader: Any = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield Record(row, Place(file, number, "row"))
+        yield arrow_record(row, Place(file, number, "row"))
+
+
+def arrow_record(row: dict[str, Any], place: Place) -> Record:
+    return Record({column: _unfilled(value) for column, value in row.items()}, place)
+
+
+def _unfilled(value: Any) -> Any:
+    """Arrow gives each nested object the keys of all, such as another tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _unfilled(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_unfilled, value)) if isinstance(value, list) else value
 
 
 def _record(value: Any, place: Place) -> Record:

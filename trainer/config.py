@@ -165,7 +165,8 @@ class Config:
     def experiment(self) -> dict[str, Any]:
         """The settings that define the run. Defaults are left out, so new keys change no hash."""
         changed = {
-            key: value
+            # `texts`, `texts/` and `./texts` are one place.
+            key: str(Path(value)) if declared.as_typed and isinstance(value, str) else value
             for key, declared, value in walk(self)
             if declared.defines_run and value != declared.default
         }

@@ -163,3 +163,11 @@ def test_a_missing_path_is_refused_without_asking_the_hub(path):
     Path("here").mkdir()
     with pytest.raises(UserError, match=r"matches no file|is an empty folder"):
         sources.find_source([path], "data.path")
+
+
+def test_nested_objects_in_parquet_keep_only_their_own_keys():
+    rows = [{"calls": [{"arguments": arguments}]} for arguments in ({"city": "Oslo"}, {"n": 0})]
+    parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    with Path("a.parquet").open("rb") as raw:
+        read = records.read_records(Path("a.parquet"), raw, 0, 0)
+        assert [record.fields for record in read] == rows

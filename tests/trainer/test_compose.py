@@ -44,6 +44,7 @@ def test_the_run_folder_follows_the_experiment_and_not_how_it_is_run():
 
     same = "device=cpu compile=true parallel.tp=2 train.micro_batch=1 train.recompute=full"
     assert folder(f"{same} log.every=3 train.stop_at=2 precision=bf16 seed=0") == folder("")
+    assert folder("data.path=x") == folder("data.path=x/") == folder("data.path=./x")
     others = [
         "",
         "seed=1",
