@@ -5,6 +5,7 @@ import torch
 from ..parallel.layout import Layout
 from .backends.choice import choose_backend
 from .config import Config
+from .control.non_finite import Results
 from .fake_group import join_fake_group
 from .inputs import open_data, open_tokenizer
 from .loader import Loader
@@ -44,7 +45,9 @@ def compile_rank(config: Config, device_name: str, world: World) -> Compiled:
         )
     loader = Loader(mesh, setup.micro_batch, setup.accumulation, backend.pins_memory)
     (share,) = loader.shares(samples, [range(loader.capacity)])
-    step(share, config.optimizer.lr)
+    results = Results(config.train.max_non_finite, config.run_dir)
+    results.add(1, step(share, config.optimizer.lr).new_zeros(2))
+    results.read()  # which has an operator of its own
     if config.eval.every and not config.data.synthetic:
         step.evaluate(share)
     backend.synchronize()  # Neuron compiles in the background
