@@ -18,8 +18,8 @@ from .loss import ChunkLoss, Head
 from .matmul import WEIGHT, Matmul, Operand
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)  # by role
-_FIRST_RANGES = (64.0, 2.0, 256.0)  # generous, for the one step that has no history
-_HEADROOM = 2.0
+_FIRST_RANGES = (64.0, 2.0, 256.0)  # where calibration begins
+HEADROOM = 2.0
 
 
 class Fp8Matmul(Matmul):
@@ -39,9 +39,7 @@ class Fp8Matmul(Matmul):
         making: str = "join",
     ) -> Operand:
         # A power of two, so that scaling itself rounds nothing.
-        unit = (
-            (_HEADROOM * self.ranges[role] / torch.finfo(_FORMATS[role]).max).log2().ceil().exp2()
-        )
+        unit = (HEADROOM * self.ranges[role] / torch.finfo(_FORMATS[role]).max).log2().ceil().exp2()
         small = make_in_fp8(making, list(parts), unit, _FORMATS[role], rows, columns)
         return Operand(small[0], small[1], unit, small[2])
 

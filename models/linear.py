@@ -1,5 +1,6 @@
 """Projections that share an input run as one matmul, while their weights stay separate."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     joined: Any = _Projection.apply(matmul, x, matmul.probe, *weights)
     if layers[0].bias is not None:
         joined = joined + torch.cat([layer.bias for layer in layers])
+    if len(layers) == 1:  # not a view, which the model could not change in place
+        return (joined,)
     sizes = [len(weight) for weight in weights] or [layer.out_features for layer in layers]
     return joined.split(sizes, dim=1)
 
@@ -69,9 +72,15 @@ def train_through(matmul: Matmul, group: list[Any]) -> None:
         layer.__class__, layer.matmul = Projected, matmul
 
 
-def saved_of(x: Operand) -> tuple[Any, ...]:
-    """What `Operand(...)` needs, to serve a weight's gradient."""
-    return None, x.columns, x.unit, x.largest
+def save(ctx: Any, inputs: Sequence[Operand], tensors: Sequence[Tensor]) -> None:
+    """Of each input, keeps what its weight's gradient needs."""
+    ctx.input_count = len(inputs)
+    ctx.save_for_backward(*(t for x in inputs for t in (x.columns, x.unit, x.largest)), *tensors)
+
+
+def restore(ctx: Any) -> tuple[list[Operand], Sequence[Tensor]]:
+    saved, end = ctx.saved_tensors, 3 * ctx.input_count
+    return [Operand(None, *saved[at : at + 3]) for at in range(0, end, 3)], saved[end:]
 
 
 class _Projection(torch.autograd.Function):
@@ -81,11 +90,11 @@ class _Projection(torch.autograd.Function):
     def forward(ctx: Any, matmul: Matmul, x: Tensor, probe: Any, *weights: Tensor) -> Tensor:
         operand = matmul.cast([x], INPUT)
         ctx.matmul = matmul
-        ctx.save_for_backward(*saved_of(operand), *weights)
+        save(ctx, [operand], weights)
         return matmul.forward(operand, weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, matmul = ctx.saved_tensors, ctx.matmul
+        ((x,), weights), matmul = restore(ctx), ctx.matmul
         grad, is_trained = matmul.cast(grads, GRADIENT), any(ctx.needs_input_grad[3:])
-        return None, *matmul.backward(grad, Operand(*saved[:4]), saved[4:], is_trained)
+        return None, *matmul.backward(grad, x, weights, is_trained)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ INPUT, WEIGHT, GRADIENT = range(3)  # the roles of a matrix
 class Operand:
     """A matrix as a matmul takes it. In FP8 the transpose is a copy, and either may be left out."""
 
-    rows: Tensor
+    rows: Any
     columns: Tensor
     unit: Tensor | None = None  # in FP8, what 1 stands for
     largest: Tensor | None = None  # in FP8, the largest magnitude before the cast

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linear import matmul_of, saved_of, weights_of
-from .matmul import GRADIENT, INPUT, Matmul, Operand
+from .linear import matmul_of, restore, save, weights_of
+from .matmul import GRADIENT, INPUT, Matmul
 
 
 def fused_swiglu(x: Tensor, gate: Any, up: Any, down: Any) -> Any:
@@ -30,20 +30,20 @@ class _SwiGLU(torch.autograd.Function):
         down_probe: Tensor | None,
         *weights: Tensor,
     ) -> Tensor:
-        small_x = up.cast([x], INPUT)
-        gate_up = up.forward(small_x, weights[1:])
+        operand = up.cast([x], INPUT)
+        gate_up = up.forward(operand, weights[1:])
         active = down.cast([gate_up], INPUT, making="swiglu")
         ctx.up, ctx.down = up, down
-        ctx.save_for_backward(*saved_of(small_x), *saved_of(active), gate_up, *weights)
+        save(ctx, [operand, active], [gate_up, *weights])
         return down.forward(active, weights[:1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, up, down = ctx.saved_tensors, ctx.up, ctx.down
-        small_x, active, gate_up = Operand(*saved[:4]), Operand(*saved[4:8]), saved[8]
+        (operand, active), (gate_up, *weights) = restore(ctx)
+        up, down = ctx.up, ctx.down
         is_trained = any(ctx.needs_input_grad[5:])
         grad = down.cast(grads, GRADIENT)
-        grad_active, down_report, *of_down = down.backward(grad, active, saved[9:10], is_trained)
+        grad_active, down_report, *of_down = down.backward(grad, active, weights[:1], is_trained)
         grad = up.cast([gate_up, grad_active], GRADIENT, making="swiglu_gradient")
-        grad_x, up_report, *of_up = up.backward(grad, small_x, saved[10:], is_trained)
+        grad_x, up_report, *of_up = up.backward(grad, operand, weights[1:], is_trained)
         return None, None, grad_x, up_report, down_report, *of_down, *of_up

@@ -40,8 +40,7 @@ class Execution:
     fp8: bool = False
     resident: bool = False  # on a lone rank; see single.py
     replay: bool = False
-    flex_attention: bool = False
-    compiles_update: bool = False
+    compiles_to_triton: bool = False  # with FlexAttention, and the optimizer's update
 
 
 class ShardedModel:

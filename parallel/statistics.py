@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..models.fp8 import HEADROOM
 from ..models.moe import Moe
 from .mesh import Mesh
 from .sharded import ShardedModel
@@ -68,6 +69,13 @@ class Fp8Ranges(Statistic):
         table = torch.where(usable, torch.maximum(met, table * _RANGE_DECAY), table)
         self.met.zero_()
         return table
+
+    def calibrate(self) -> bool:
+        """Takes the ranges just met. Says whether the last ones clipped, and so distorted them."""
+        met, table = self.world.max(self.met), torch.stack(self.rows)
+        met = torch.where((met > 0) & met.isfinite(), met, table)
+        torch._foreach_copy_(self.rows, met.unbind())
+        return bool((met > HEADROOM * table).any())
 
 
 def _keep_max(largest: Tensor, probe: Tensor) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -43,11 +44,14 @@ def on_local_weights(part: nn.Module, compiled: Callable[..., Any]) -> Callable[
     They slow compilation, and torch 2.13 fails on one beside attention that is recomputed.
     """
     places = [(module._parameters, name) for module, name, _ in own_parameters(part)]
+    is_old = torch.__version__ < "2.13"
 
     def call(*arguments: Any, **named: Any) -> Any:
         split: Any = [(at, key, at[key]) for at, key in places if hasattr(at[key], "to_local")]
         for at, key, weight in split:
             at[key] = weight.to_local()
+            if is_old:  # or it would save the FP8 copy, undoing resharding
+                torch._dynamo.mark_static_address(at[key], guard=False)
         try:
             return compiled(*arguments, **named)
         finally:

@@ -46,7 +46,7 @@ class TrainConfig:
     )
     recompute: str = setting(
         "auto",
-        "What the backward pass computes again: `selective` is each block's feed-forward layer. "
+        "What the backward pass computes again: `selective` is norms and feed-forward layers. "
         "`auto` is the least that fits.",
         choices=("auto", "none", "selective", "full"),
     )
@@ -88,7 +88,7 @@ class TrainConfig:
 class LogConfig:
     every: int = setting(10, "Steps between log lines; 0 logs only the last.", minimum=0)
     untimed_steps: int = setting(
-        2, "Warm-up steps that the closing speed figure leaves out.", minimum=0
+        3, "Warm-up steps that the closing speed figure leaves out.", minimum=0
     )
     wandb: str | None = setting(
         None, "Also log to this Weights & Biases project. Needs the `wandb` extra.", as_typed=True

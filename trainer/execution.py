@@ -39,7 +39,6 @@ def requested_execution(
         raise UserError("parallel.traced=true needs a compiled step. Add compile=true.")
     if layout.ep > 1 and not config.parallel.traced and torch.__version__ < "2.13":
         raise UserError("parallel.ep needs torch 2.13 or later, or parallel.traced=true.")
-    uses_triton = bool(compiles) and backend.compiles_to_triton
     gains_by_replay = _gains_by_replay(backend, model, layout)
     return Execution(
         dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
@@ -49,8 +48,7 @@ def requested_execution(
         compile=backend.compile if compiles else None,
         resident=precision != "fp32" and backend.keeps_weights_resident,
         replay=config.replay is True or (config.replay == "auto" and gains_by_replay),
-        flex_attention=uses_triton,
-        compiles_update=uses_triton,
+        compiles_to_triton=bool(compiles) and backend.compiles_to_triton,
     )
 
 

@@ -31,6 +31,8 @@ def train(job: Job) -> None:
     with progress_bar(status.step, last, job.world.is_main) as show_progress:
         for step, share in zip(chain(*runs), shares, strict=True):
             lr = config.optimizer.lr * lr_factor(config.schedule, step, steps)
+            if not status.step:
+                job.step.calibrate(share)
             profiler.before(step)
             results.add(step, job.step(share, lr))
             passed = range(status.step + 1, step + 1)  # this step, and any skipped before it

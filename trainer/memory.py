@@ -196,7 +196,7 @@ class Footprint:
         widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
         heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
         attention = seen * (2 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
-        if self.is_bounded and self.compiler_saves_less and not execution.flex_attention:
+        if self.is_bounded and self.compiler_saves_less and not execution.compiles_to_triton:
             attention += tokens * self.seq_len  # SDPA saves its mask
         narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
         normed = narrowing * seen * self.width

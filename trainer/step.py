@@ -10,7 +10,7 @@ from torch import Tensor
 from ..parallel.mesh import Mesh
 from ..parallel.sharded import MicroBatch, ShardedModel
 from ..parallel.shards import Shard
-from ..parallel.statistics import find_statistics
+from ..parallel.statistics import Fp8Ranges, find_statistics
 from .backends.base import Backend
 from .optim.choice import OPTIMIZERS
 from .optim.compact import CompactAdamW
@@ -18,6 +18,7 @@ from .optim.config import OptimizerConfig
 from .replay import Replay
 from .setup import Setup
 
+_CALIBRATION_PASSES = 8  # at most; each reaches past the layers that clipped in the last
 _FEW_TENSORS = 16  # their update is mostly launches, and is quick to compile as one graph
 
 
@@ -50,7 +51,7 @@ class TrainStep:
         # Resident weights are views of one tensor, which a graph cannot safely write to.
         is_plain = not (self.model.resident or config.compact)
         is_launch_bound = execution.replay and len(held) <= _FEW_TENSORS
-        if execution.compiles_update and is_launch_bound and is_plain:
+        if execution.compiles_to_triton and is_launch_bound and is_plain:
             self._update = backend.compile(self._update)
         compile = execution.compile if execution.traced else None
         square = partial(_weighted_square, backend.norms)
@@ -81,6 +82,18 @@ class TrainStep:
         skip = (~result.isfinite().all()).float()
         self.optimizer.step(gradients, lr, divisor, skip)
         return result, skip
+
+    def calibrate(self, share: Share) -> None:
+        """Before a run's first step, finds FP8's ranges. A pretrained model has far outliers."""
+        for ranges in (part for part in self.statistics if isinstance(part, Fp8Ranges)):
+            for _ in range(_CALIBRATION_PASSES):
+                loss = self.model.forward_backward(share.micro_batches)
+                self.model.take_gradients()
+                clipped = ranges.calibrate()
+                for statistic in self.statistics:
+                    statistic.update(skip=torch.ones_like(loss))  # forgets the pass
+                if not clipped:
+                    break
 
     def evaluate(self, share: Share) -> Tensor:
         """The summed loss and the count of targets, over all ranks."""

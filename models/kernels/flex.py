@@ -1,4 +1,4 @@
-"""Attention that skips the blocks which isolated documents mask out. Not yet run on a GPU."""
+"""Attention that skips the blocks which isolated documents mask out."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,13 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .attention import cudnn_attention
 
-_BLOCK = 128
+_BLOCK, _SMALLEST_HEAD = 128, 16
 
 
 def document_attention(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
+    fits = query.shape[2] % _BLOCK == 0 and query.shape[3] >= _SMALLEST_HEAD
     # Outside a compiled graph FlexAttention builds the whole score matrix.
-    if starts is None or query.shape[2] % _BLOCK or not torch.compiler.is_compiling():
+    if starts is None or not fits or not torch.compiler.is_compiling():
         return cudnn_attention(query, key, value, starts)
     mixed = flex_attention(query, key, value, block_mask=block_mask(starts), enable_gqa=True)
     assert isinstance(mixed, Tensor)

@@ -7,6 +7,7 @@ import pytest
 
 from myelin.trainer import setup
 from myelin.trainer.backends.cpu import Cpu
+from myelin.trainer.optim import elementwise
 from tests.support.ranks import run_ranks
 from tests.support.steps import MOE, Rig, assert_close, assert_same_run, observe
 
@@ -24,9 +25,9 @@ def act_like_a_gpu(resident=True):
 
     def with_more(*given):
         execution = requested(*given)
-        return replace(execution, resident=resident, compiles_update=bool(execution.compile))
+        return replace(execution, resident=resident, compiles_to_triton=bool(execution.compile))
 
-    setup.requested_execution = with_more
+    setup.requested_execution, elementwise._WORTH_A_LAUNCH = with_more, 600
     Cpu.kernels = replace(Cpu.kernels, has_fused_operands=True)
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from myelin.models.fp8 import Fp8Matmul
+from myelin.models.linear import train_through
 from myelin.trainer.optim.compact import _mix, round_randomly
 from myelin.trainer.reporting.records import read_metrics
 from tests.support import runs
@@ -45,6 +47,35 @@ def test_fp8_gradients_are_near_fp32s_on_every_layout():
         assert 0.02 < np.median(errors) < max(errors) < 0.25  # e5m2 keeps three bits
         assert_close(ranges, alone[0][1], 0.2)
     assert alone[0][1]["fp8_ranges.0"][0] < 64  # it moved from where it began
+
+
+def first_step_with_outliers():
+    """As in a pretrained model, some activations lie far beyond the first ranges."""
+    rig, results = Rig(), []
+    for precision, calibrates in (("fp32", True), ("fp8", True), ("fp8", False)):
+        words = [*ALIGNED.split(), "model.config.initializer_range=0.05", f"precision={precision}"]
+        trial = rig.build(words)
+        for name, weight in trial.step.model.weights.items():
+            factors = {"post_attention_layernorm": 512, "gate_proj": 1 / 512, "up_proj": 1 / 512}
+            weight.local.mul_(factors.get(name.split(".")[-2], 1))
+        if calibrates:
+            trial.step.calibrate(trial.share(1))
+        results.append(trial.train(1)[2])
+    exact, *rounded = results
+    return [max(relative_error(each[name], exact[name]) for name in exact) for each in rounded]
+
+
+def test_calibration_keeps_outliers_from_being_clipped():
+    calibrated, clipped = run_ranks(1, first_step_with_outliers)[0]
+    assert calibrated < 0.25 < 0.5 < clipped
+
+
+def test_fp8_lets_a_model_change_a_layers_output_in_place():
+    layer = torch.nn.Linear(16, 16, bias=False).bfloat16()
+    train_through(Fp8Matmul(torch.device("cpu")), [layer])
+    x = torch.randn(1, 16, 16, dtype=torch.bfloat16, requires_grad=True)
+    layer(x).clamp_(-0.5, 0.5).sum().backward()
+    assert layer.weight.grad.any()
 
 
 @pytest.mark.parametrize("option", ["precision=fp8", "precision=bf16 optimizer.compact=true"])

@@ -59,6 +59,8 @@ class Cuda(Backend):
     def prepare(
         self, setup: "Setup", isolates_documents: bool, world: World, device: torch.device
     ) -> None:
+        if setup.precision != "fp32" and torch.cuda.get_device_capability() < (8, 0):
+            raise UserError(f"The {self.describe()} has no bf16. Use precision=fp32.")
         if not setup.model.vocab_size:  # and spare the imports
             return
         from ...models.kernels import cast_check, triton_casts  # which registers the kernels
@@ -69,7 +71,7 @@ class Cuda(Backend):
                 f"precision=fp8: Triton {metadata.version('triton')} gives wrong values on this "
                 f"GPU (for {', '.join(sorted(wrong))}). Use precision=bf16, and please report it."
             )
-        if setup.execution.flex_attention:
+        if setup.execution.compiles_to_triton:
             from ...models.kernels.flex import document_attention
 
             for module in setup.model.modules():

@@ -9,6 +9,8 @@ from ...parallel.sharded import ShardedModel
 from .base import Optimizer, Scalars
 from .config import OptimizerConfig
 
+_WORTH_A_LAUNCH = 2**22  # elements
+
 
 class AdamW(Optimizer):
     moments = 2
@@ -23,7 +25,9 @@ class AdamW(Optimizer):
         super().__init__(config, model, gates_on_device, leaving_out)
         self.means = {name: self._add_moment("exp_avg", name) for name in self.names}
         self.squares = {name: self._add_moment("exp_avg_sq", name) for name in self.names}
-        self._compiled = self._kernel(_adamw_in_place) if self.execution.compiles_update else None
+        self._compiled = (
+            self._kernel(_adamw_in_place) if self.execution.compiles_to_triton else None
+        )
 
     def _tensors(self, name: str, gradients: Mapping[str, Tensor]) -> list[Tensor]:
         tensors = self.weights[name].local, gradients[name], self.means[name], self.squares[name]
@@ -33,8 +37,11 @@ class AdamW(Optimizer):
         for decay, names in self.decay_groups:
             if self._compiled:  # a third quicker: torch's kernel also writes the gradients back
                 scalars = self._scalars(lr, gate)
-                for name in names:
+                least = 0 if torch.compiler.is_compiling() else _WORTH_A_LAUNCH
+                for name in (name for name in names if gradients[name].numel() >= least):
                     self._compiled(self._tensors(name, gradients), scalars, self.config, decay)
+                names = [name for name in names if gradients[name].numel() < least]
+            if not names:
                 continue
             torch._fused_adamw_(
                 [self.weights[name].local for name in names],
