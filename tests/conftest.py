@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -12,3 +13,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def private_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def private_environment():
+    """Choosing a backend sets variables, which later tests must not inherit."""
+    with mock.patch.dict(os.environ):
+        yield
