@@ -50,7 +50,7 @@ class Decoder(Model):
         self.description = f"{shape.family}, {shape.depth} layers of width {shape.width}"
         self.model = Trunk(shape, seq_len, kernels)
         with torch.device("meta"):  # or a vocabulary too large to fit would fail here, unexplained
-            self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels)
+            self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels.logits_per_chunk)
         self.width, self.context_heads = shape.width, shape.heads
         if shape.experts:
             self.expert_count = shape.experts.count

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .base import Model
 from .kernels.casts import make_in_fp8
-from .layers import SwiGLU
 from .linear import linear_groups, train_through
-from .loss import ChunkLoss, Head
+from .loss import Head
 from .matmul import WEIGHT, Matmul, Operand
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)  # by role
@@ -61,6 +60,4 @@ def convert_to_fp8(model: Model, device: torch.device) -> list[Fp8Matmul]:
             matmuls.append(Fp8Matmul(device))
             module.matmul = matmuls[-1]
             module.logits_per_chunk *= 2  # each chunk costs a pass over the weight's gradient
-        if isinstance(module, SwiGLU | ChunkLoss):
-            module.is_fused = True
     return matmuls

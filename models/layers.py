@@ -74,9 +74,9 @@ class SwiGLU(nn.Module):
     tp_plan = {"gate_proj": "column", "up_proj": "column", "down_proj": "row"}
     joined = ("gate_proj", "up_proj")
 
-    def __init__(self, shape: Shape, kernels: Kernels) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.is_fused, self.has_bias = kernels.has_fused_operands, shape.ffn_bias
+        self.is_fused, self.has_bias = False, shape.ffn_bias
         self.gate_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.up_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.down_proj = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
@@ -104,7 +104,7 @@ class ReluSquared(nn.Module):
 def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
     if shape.experts:
         return Moe(shape, kernels)
-    return ReluSquared(shape) if shape.activation == "relu2" else SwiGLU(shape, kernels)
+    return ReluSquared(shape) if shape.activation == "relu2" else SwiGLU(shape)
 
 
 class Block(nn.Module):

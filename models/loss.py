@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .kernels.casts import log_sum
-from .kernels.choice import Kernels
 from .matmul import GRADIENT, INPUT, PLAIN, Matmul, Operand, multiply
 
 
@@ -24,9 +23,9 @@ class ChunkLoss(nn.Module):
     that lie among them.
     """
 
-    def __init__(self, count: int, is_fused: bool) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self.first_id, self.count, self.is_fused = 0, count, is_fused
+        self.first_id, self.count, self.is_fused = 0, count, False
         self.merge: Callable[[Tensor], Tensor] | None = None
 
     def forward(
@@ -74,11 +73,11 @@ def _columns(matrix: Tensor) -> Tensor:
 class Head(nn.Module):
     """A tied head owns no weight and is handed the embedding, so nothing can untie them."""
 
-    def __init__(self, width: int, vocab_size: int, tied: bool, kernels: Kernels) -> None:
+    def __init__(self, width: int, vocab_size: int, tied: bool, logits_per_chunk: int) -> None:
         super().__init__()
-        self.vocab_size, self.logits_per_chunk = vocab_size, kernels.logits_per_chunk
+        self.vocab_size, self.logits_per_chunk = vocab_size, logits_per_chunk
         self.weight = None if tied else nn.Parameter(torch.empty(vocab_size, width))
-        self.matmul, self.chunk_loss = Matmul(), ChunkLoss(vocab_size, kernels.has_fused_operands)
+        self.matmul, self.chunk_loss = Matmul(), ChunkLoss(vocab_size)
 
     def forward(self, hidden: Tensor, targets: Tensor, tied_to: Any = None) -> Any:
         training = torch.is_grad_enabled()

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from ..models.base import Model
 from ..models.decoder import Decoder
 from ..models.fp8 import convert_to_fp8
+from ..models.layers import SwiGLU
+from ..models.loss import ChunkLoss
 from ..models.wrapped import Wrapped
 from .layout import Layout
 from .mesh import Mesh
@@ -40,7 +42,17 @@ class Execution:
     fp8: bool = False
     resident: bool = False  # on a lone rank; see single.py
     replay: bool = False
-    compiles_to_triton: bool = False  # with FlexAttention, and the optimizer's update
+    triton: bool = False
+
+    @property
+    def fuses_operands(self) -> bool:
+        """SwiGLU and the loss go through `kernels/casts.py`."""
+        return self.triton or self.fp8
+
+    @property
+    def compiles_to_triton(self) -> bool:
+        """Which brings FlexAttention, and a compiled update."""
+        return self.triton and self.compile is not None
 
 
 class ShardedModel:
@@ -51,6 +63,9 @@ class ShardedModel:
         layout = mesh.layout
         self._uses_fsdp2 = layout.replicate * layout.fsdp_ranks > 1 and not execution.traced
         self.fp8_matmuls = convert_to_fp8(model, mesh.device) if execution.fp8 else []
+        for module in model.modules():
+            if isinstance(module, SwiGLU | ChunkLoss):
+                module.is_fused = execution.fuses_operands
         for weight in model.parameters():  # a frozen one needs no master copy
             kept_as = execution.weight_dtype if weight.requires_grad else execution.dtype
             weight.data = weight.data.to(kept_as)

@@ -48,7 +48,7 @@ def requested_execution(
         compile=backend.compile if compiles else None,
         resident=precision != "fp32" and backend.keeps_weights_resident,
         replay=config.replay is True or (config.replay == "auto" and gains_by_replay),
-        compiles_to_triton=bool(compiles) and backend.compiles_to_triton,
+        triton=backend.supports("triton=true"),
     )
 
 

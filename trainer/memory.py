@@ -200,7 +200,7 @@ class Footprint:
             attention += tokens * self.seq_len  # SDPA saves its mask
         narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
         normed = narrowing * seen * self.width
-        is_fused = self.kernels.has_fused_operands and not shape.experts
+        is_fused = execution.fuses_operands and not shape.experts
         per_unit = narrowing + (2 if is_lean or is_fused else 3)
         if experts := shape.experts:
             rows, copies = self.expert_rows(layout, tokens)
@@ -221,8 +221,6 @@ class Footprint:
         if not self.shape:
             return logits * (size + 2 * _FP32)
         chunk = min(logits, self.kernels.logits_per_chunk * (2 if execution.fp8 else 1))
-        per_logit = (
-            2 * size if execution.compile or self.kernels.has_fused_operands else size + 2 * _FP32
-        )
+        per_logit = 2 * size if execution.compile or execution.fuses_operands else size + 2 * _FP32
         gradient = _FP32 + (2 * size if size < _FP32 else 0) if chunk < logits else size
         return chunk * per_logit + head.trainable * gradient + 3 * seen * self.width * size

@@ -10,4 +10,3 @@ class Kernels:
     attention: AttentionKernel = reference_attention
     logits_per_chunk: int = 2**24  # the loss never holds more logits than this
     has_grouped_matmul: bool = False  # torch's kernel for a mixture's experts
-    has_fused_operands: bool = False  # kernels for casts.py, quicker than what a compiler makes

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from myelin.models.kernels.choice import Kernels
 from myelin.models.loss import ChunkLoss, Head
 from myelin.models.matmul import INPUT, PLAIN, WEIGHT
 
@@ -22,7 +21,7 @@ def example(scale):
 @pytest.mark.parametrize("scale", [1, 100])  # at 100, most probabilities underflow to 0
 def test_loss_and_gradients_match_torch(scale, compiled):
     hidden, weight, targets = example(scale)
-    head = Head(8, VOCABULARY, True, Kernels(logits_per_chunk=12 * VOCABULARY))
+    head = Head(8, VOCABULARY, tied=True, logits_per_chunk=12 * VOCABULARY)
     if compiled:
         head.chunk_loss.compile(backend="aot_eager", fullgraph=True)
     ours = head(hidden, targets, SimpleNamespace(weight=weight))
@@ -40,8 +39,8 @@ def test_shares_of_the_vocabulary_add_up_to_the_whole(is_fused):
     hidden, weight, targets = example(1)
 
     def run(first, count):
-        share = ChunkLoss(count, is_fused)
-        share.first_id = first
+        share = ChunkLoss(count)
+        share.first_id, share.is_fused = first, is_fused
         share.merge = lambda _: (hidden @ weight.T).logsumexp(1, keepdim=True)
         rows = PLAIN.cast([weight[first : first + count]], WEIGHT)
         loss, grad = share(PLAIN.cast([hidden], INPUT), rows, targets, PLAIN)

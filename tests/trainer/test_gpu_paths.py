@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from myelin.trainer import setup
-from myelin.trainer.backends.cpu import Cpu
 from myelin.trainer.optim import elementwise
 from tests.support.ranks import run_ranks
 from tests.support.steps import MOE, Rig, assert_close, assert_same_run, observe
@@ -24,11 +23,9 @@ def act_like_a_gpu(resident=True):
     requested = setup.requested_execution
 
     def with_more(*given):
-        execution = requested(*given)
-        return replace(execution, resident=resident, compiles_to_triton=bool(execution.compile))
+        return replace(requested(*given), resident=resident, triton=True)
 
     setup.requested_execution, elementwise._WORTH_A_LAUNCH = with_more, 600
-    Cpu.kernels = replace(Cpu.kernels, has_fused_operands=True)
 
 
 def with_and_without(overrides, compile_backend="aot_eager"):

@@ -34,7 +34,6 @@ class Backend:
     comfortable_share = 0.8  # of memory; the rest is for fragments, buffers and the runtime
     pins_memory = False
     keeps_weights_resident = False  # it runs the custom operator that this needs
-    compiles_to_triton = False
     options: tuple[str, ...] = ()
     compiles_each_op = False  # even in eager mode
     profile_viewer = "open {}/trace.json at https://ui.perfetto.dev"

@@ -35,13 +35,8 @@ _PEAK_TFLOPS = {
 class Cuda(Backend):
     name = "cuda"
     process_group = "cuda:nccl,cpu:gloo"
-    kernels = Kernels(
-        attention=cudnn_attention,
-        logits_per_chunk=2**29,
-        has_grouped_matmul=True,
-        has_fused_operands=True,
-    )
-    pins_memory = keeps_weights_resident = compiles_to_triton = True
+    kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**29, has_grouped_matmul=True)
+    pins_memory = keeps_weights_resident = True
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():
