@@ -124,6 +124,8 @@ class Torchtitan(Peer):
         if device == "cpu":
             _let_torchtitan_use_the_cpu()
             options += " --training.mixed_precision_param=float32"
+        else:  # it would forget the peak at each log line
+            torch.cuda.reset_peak_memory_stats = lambda *_: None
         from torchtitan.config import ConfigManager
         from torchtitan.models.llama3 import TransformerModelArgs
         from torchtitan.protocols.train_spec import get_train_spec, register_train_spec

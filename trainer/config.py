@@ -117,9 +117,6 @@ class Config:
         "Run each step as one CUDA graph. `auto` does so for a small dense model on one GPU.",
         choices=("auto", True, False),
     )
-    triton: bool = setting(
-        False, "On CUDA, use the kernels that have not yet run on a GPU; see gpu.md."
-    )
     precision: str = setting(
         "auto",
         "`auto` is fp32 on CPU, elsewhere bf16. Weights, accumulation and reduction stay fp32.",

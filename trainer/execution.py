@@ -25,7 +25,6 @@ def requested_execution(
         "precision=fp8": precision == "fp8",
         "optimizer.compact=true": config.optimizer.compact,
         "replay=true": config.replay is True,
-        "triton=true": config.triton,
     }
     for option in (option for option, is_asked in asked.items() if is_asked):
         if not backend.supports(option):
@@ -49,7 +48,7 @@ def requested_execution(
         compile=backend.compile if compiles else None,
         resident=precision != "fp32" and backend.keeps_weights_resident,
         replay=config.replay is True or (config.replay == "auto" and gains_by_replay),
-        triton=config.triton,
+        triton=backend.has_triton,
     )
 
 

@@ -1,6 +1,6 @@
 """Holds the FP8 kernel to its reference before a run trusts it.
 
-Triton 3.6 compiled an earlier form of it wrongly, in a way that only the gradients showed.
+Triton 3.6's assembler miscompiles plainer forms of it, in a way that only the gradients show.
 """
 
 from collections.abc import Callable, Iterator

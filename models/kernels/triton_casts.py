@@ -170,7 +170,7 @@ def _store(
     width: int,
     limit: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the magnitudes. Rows go in pairs: Triton 3.6 scrambles a transposed tile of bytes."""
+    """Returns the magnitudes."""
     dtype: tl.constexpr = tl.float8e4nv if limit == 448 else tl.float8e5  # pyright: ignore
     # NaN must survive, or a broken step would be applied.
     low = tl.clamp(even * scale, -limit, limit, tl.PropagateNan.ALL).to(dtype)
@@ -179,8 +179,15 @@ def _store(
         tl.store(small + 2 * pair * width + column, low, inside)
         tl.store(small + (2 * pair + 1) * width + column, high, inside)
     if transposed is not None:
-        both = low.to(tl.uint8, bitcast=True).to(tl.uint16)
-        both |= high.to(tl.uint8, bitcast=True).to(tl.uint16) << 8
+        both = pack_pairs(even * scale, odd * scale, limit)
         pairs = transposed.to(tl.pointer_type(tl.uint16))
         tl.store(pairs + column.to(tl.int64) * (height // 16 * 8) + pair, both, inside)
     return tl.maximum(tl.abs(even), tl.abs(odd))
+
+
+@triton.jit
+def pack_pairs(low: tl.tensor, high: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """Two FP8 values in 16 bits. Triton 3.6's assembler gets any shuffle of such bytes wrong."""
+    kind: tl.constexpr = "e4m3x2" if limit == 448 else "e5m2x2"  # pyright: ignore
+    code: tl.constexpr = f"cvt.rn.satfinite.{kind}.f32 $0, $2, $1;"  # pyright: ignore
+    return tl.inline_asm_elementwise(code, "=h,f,f", [low, high], tl.uint16, True, 1)

@@ -33,6 +33,7 @@ class Backend:
     gates_on_device = True  # fused optimizers honour `grad_scale` and `found_inf`
     comfortable_share = 0.8  # of memory; the rest is for fragments, buffers and the runtime
     pins_memory = False
+    has_triton = False
     keeps_weights_resident = False  # it runs the custom operator that this needs
     options: tuple[str, ...] = ()
     compiles_each_op = False  # even in eager mode

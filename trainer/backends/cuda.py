@@ -36,7 +36,7 @@ class Cuda(Backend):
     name = "cuda"
     process_group = "cuda:nccl,cpu:gloo"
     kernels = Kernels(attention=cudnn_attention, logits_per_chunk=2**29, has_grouped_matmul=True)
-    pins_memory = keeps_weights_resident = True
+    pins_memory = keeps_weights_resident = has_triton = True
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -28,6 +29,14 @@ def round_as_a_gpu_does():
         return torch.from_numpy(values.copy()).to(formats[target]).view(torch.uint8).numpy()
 
     interpreter._convert_float = convert
+
+    def pack_pairs(low, high, limit):  # it cannot run assembly
+        dtype = tl.float8e4nv if limit == 448 else tl.float8e5
+        low, high = (tl.clamp(x, -limit, limit).to(dtype) for x in (low, high))
+        low, high = (x.to(tl.uint8, bitcast=True).to(tl.uint16) for x in (low, high))
+        return low | high << 8
+
+    import_module("myelin.models.kernels.triton_casts").pack_pairs = pack_pairs
 
 
 def compare(device):
