@@ -190,4 +190,4 @@ def pack_pairs(low: tl.tensor, high: tl.tensor, limit: tl.constexpr) -> tl.tenso
     """Two FP8 values in 16 bits. Triton 3.6's assembler gets any shuffle of such bytes wrong."""
     kind: tl.constexpr = "e4m3x2" if limit == 448 else "e5m2x2"  # pyright: ignore
     code: tl.constexpr = f"cvt.rn.satfinite.{kind}.f32 $0, $2, $1;"  # pyright: ignore
-    return tl.inline_asm_elementwise(code, "=h,f,f", [low, high], tl.uint16, True, 1)
+    return tl.inline_asm_elementwise(code, "=h,f,f", [low, high], tl.uint16, True, 1)  # pyright: ignore
