@@ -23,6 +23,7 @@ from .wrapped import PREFIX, Wrapped, seeded
 _SPLITS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 _UNSPLIT = {"replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"}
 _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
+_SEE_ALL_INPUT = {"cpmant"}  # listed as causal, yet each token attends to the later ones
 
 
 class General(Wrapped):
@@ -192,7 +193,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
     except Exception as error:  # validators raise classes of their own
         raise UserError(f"transformers refuses the model's config: {error}") from error
     may_be_encoder = config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if config.is_encoder_decoder or (may_be_encoder and not getattr(config, "is_decoder", True)):
+    is_encoder = may_be_encoder and not getattr(config, "is_decoder", True)
+    if config.is_encoder_decoder or is_encoder or config.model_type in _SEE_ALL_INPUT:
         raise UserError(f"model_type={config.model_type} is not a causal language model.")
     return config
 

@@ -107,6 +107,7 @@ def test_a_slip_is_refused(overrides, message):
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "never run"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantized"),
         ({"model_type": "bert"}, "not a causal language model"),
+        ({"model_type": "cpmant"}, "not a causal language model"),
         (LLAMA | {"is_causal": False}, "later tokens"),
         (
             SIZES | {"model_type": "gemma3_text", "use_bidirectional_attention": True},
