@@ -6,6 +6,7 @@ to the step's sum. Autograd would cast, round and add anew for every micro-batch
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,16 +23,18 @@ class ResidentWeights:
 
     def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.matmuls: list[tuple[Matmul, Resident]] = []
+        self.matmuls: list[Any] = []
         self.gradients: list[tuple[nn.Parameter, Tensor]] = []
         for group in linear_groups(model):
             matmul = getattr(group[0], "matmul", None) or Matmul()
             train_through(matmul, group)
-            self._keep(matmul, self._join(group))
-        table, head, tied = model.model.embed_tokens, model.lm_head, model.shape.tied
-        output = self._join([table if tied else head], -head.vocab_size % head.matmul.alignment)
-        self._keep(head.matmul, output)
-        self.table = output if tied else self._join([table])
+            matmul.resident = self._join(group)
+            self.matmuls.append(matmul)
+        table, head, self.is_tied = model.model.embed_tokens, model.lm_head, model.shape.tied
+        padding = -head.vocab_size % head.matmul.alignment
+        head.matmul.resident = self._join([table if self.is_tied else head], padding)
+        self.matmuls.append(head.matmul)
+        self.table = head.matmul.resident if self.is_tied else self._join([table])
         wrap_forward(table, self._look_up)
 
     def _join(self, modules: Sequence[Any], padding: int = 0) -> Resident:
@@ -46,30 +49,27 @@ class ResidentWeights:
             self.gradients.append((module.weight, gradient))
         return joined
 
-    def _keep(self, matmul: Matmul, resident: Resident) -> None:
-        matmul.resident = resident
-        self.matmuls.append((matmul, resident))
-
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around a step's micro-batches. Leaves each gradient where autograd would."""
-        for matmul, resident in self.matmuls:
+        for matmul in self.matmuls:
+            resident = matmul.resident
             resident.is_stale.fill_(True)
             if resident.master.dtype != self.dtype:  # compact state has no room for FP8 copies
                 resident.working = matmul.cast_master(resident.master, self.dtype)
-        if self.table is not self.matmuls[-1][1]:
+        if not self.is_tied:  # or the head's first product overwrites it
             self.table.gradient.zero_()
         yield
-        for _, resident in self.matmuls:
-            resident.working = None
+        for matmul in self.matmuls:
+            matmul.resident.working = None
         for weight, gradient in self.gradients:
             weight.grad = gradient
 
     def _look_up(self, _whole_table_look_up: object, ids: Tensor) -> Tensor:
-        rows = self.table.master.index_select(0, ids.flatten()).to(self.dtype)
+        rows = self.table.master.index_select(0, ids).to(self.dtype)
         if torch.is_grad_enabled():
-            rows.requires_grad_().register_hook(lambda grad: self._add_rows(ids.flatten(), grad))
-        return rows.unflatten(0, ids.shape)
+            rows.requires_grad_().register_hook(partial(self._add_rows, ids))
+        return rows
 
     def _add_rows(self, ids: Tensor, grad: Tensor) -> None:
         """Sums like tokens first. With one addend for each row, atomics keep the result exact."""
