@@ -18,7 +18,8 @@ from .matmul import WEIGHT, Matmul, Operand
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2)  # by role
 _FIRST_RANGES = (64.0, 2.0, 256.0)  # where calibration begins
-HEADROOM = 2.0
+# Over the expected range. A gradient can leap tenfold in a step, and e5m2 has range to spare.
+HEADROOMS = (2.0, 2.0, 16.0)
 
 
 class Fp8Matmul(Matmul):
@@ -37,8 +38,8 @@ class Fp8Matmul(Matmul):
         columns: bool = True,
         making: str = "join",
     ) -> Operand:
-        # A power of two, so that scaling itself rounds nothing.
-        unit = (HEADROOM * self.ranges[role] / torch.finfo(_FORMATS[role]).max).log2().ceil().exp2()
+        unit = HEADROOMS[role] * self.ranges[role] / torch.finfo(_FORMATS[role]).max
+        unit = unit.log2().ceil().exp2()  # a power of two, so that scaling itself rounds nothing
         small = make_in_fp8(making, list(parts), unit, _FORMATS[role], rows, columns)
         return Operand(small[0], small[1], unit, small[2])
 

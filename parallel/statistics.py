@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.fp8 import HEADROOM
+from ..models.fp8 import HEADROOMS
 from ..models.moe import Moe
 from .mesh import Mesh
 from .sharded import ShardedModel
@@ -75,7 +75,7 @@ class Fp8Ranges(Statistic):
         met, table = self.world.max(self.met), torch.stack(self.rows)
         met = torch.where((met > 0) & met.isfinite(), met, table)
         torch._foreach_copy_(self.rows, met.unbind())
-        return bool((met > HEADROOM * table).any())
+        return bool((met > table.new_tensor(HEADROOMS) * table).any())
 
 
 def _keep_max(largest: Tensor, probe: Tensor) -> None:

@@ -7,15 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from .rounding import dither
+
 
 def _swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
-    return silu(gate) * up
+    return silu(gate).mul_(up)
 
 
 def _swiglu_gradient(gate_up: Tensor, grad: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * silu(gate)], 1)
+    joined = torch.empty_like(gate_up)
+    (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=1), joined.chunk(2, dim=1)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=of_gate), gate, grad_input=of_gate)
+    torch.ops.aten.silu(gate, out=of_up).mul_(grad)
+    return joined
 
 
 def _softmax_gradient(logits: Tensor, log_sum: Tensor, column: Tensor) -> Tensor:
@@ -43,6 +48,10 @@ def reference_make_in_fp8(
     `rows` and `columns` ask for the first two. One that is not asked for is empty.
     """
     matrix, limit = _MAKERS[making](*(part.float() for part in parts)), torch.finfo(dtype).max
+    if making == "softmax_gradient":
+        # Early in training all tokens have like probabilities. Were they rounded alike, the error
+        # would outweigh the gradient, and AdamW would follow it into a loss spike.
+        matrix = dither(matrix, dtype)
     small = (matrix / unit).clamp(-limit, limit).to(dtype)
     return (
         small.contiguous() if rows else small.new_empty(0, 0),
@@ -59,6 +68,7 @@ def reference_log_sum(logits: Tensor, count: int) -> Tensor:
 def _operator(name: str, reference: Callable[..., Any]) -> torch.library.CustomOpDef:
     operator = torch.library.custom_op(f"myelin::{name}", reference, mutates_args=())
     operator.register_fake(reference)
+    torch.library.impl(f"myelin::{name}", "cpu", reference)  # directly, or it imports the compiler
     return operator
 
 

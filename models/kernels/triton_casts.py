@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import rounding
 from .casts import make, make_in_fp8
 from .triton_sums import quick_exp
 
 TILE = 64, 64  # rows and columns
 WIDE_TILE = 8, 256  # where nothing is transposed
+_ROW_NOISE, _COLUMN_NOISE = tl.constexpr(rounding.ROW_NOISE), tl.constexpr(rounding.COLUMN_NOISE)
 
 
 @make.register_kernel("cuda")
@@ -107,6 +109,8 @@ def _in_fp8(
     pair, column = _tile(span, tile_rows // 2, tile_columns)
     even, more_even = _make(first, second, third, 2 * pair, column, count, span, making)
     odd, more_odd = _make(first, second, third, 2 * pair + 1, column, count, span, making)
+    if making == "softmax_gradient":
+        even, odd = _dither(even, 2 * pair, column), _dither(odd, 2 * pair + 1, column)
     # Halved like this, a multiple of 16 is known to be one of 8, and stores can be wide.
     inside, scale = (pair < count // 16 * 8) & (column < span), 1 / tl.load(unit)
     most = _store(even, odd, scale, small, transposed, pair, column, inside, height, width, limit)
@@ -154,6 +158,15 @@ def _make(
             grad = tl.load(second + row * span + column, inside, 0).to(tl.float32) * sigmoid
             tile, more = grad * up * (1 + gate * (1 - sigmoid)), grad * gate
     return tile, more
+
+
+@triton.jit
+def _dither(tile: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """To e5m2's precision, as `rounding.dither` does. A GPU's NaN would carry over into zero."""
+    dropped: tl.constexpr = 2**21 - 1  # pyright: ignore
+    noise = (row.to(tl.int32) * _ROW_NOISE + column * _COLUMN_NOISE) & dropped
+    bits = (tile.to(tl.int32, bitcast=True) + noise) & (-1 - dropped)
+    return tl.where(tile == tile, bits.to(tl.float32, bitcast=True), tile)
 
 
 @triton.jit

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from myelin.models.fp8 import Fp8Matmul
+from myelin.models.kernels.rounding import round_randomly
 from myelin.models.linear import train_through
-from myelin.trainer.optim.compact import _mix, round_randomly
+from myelin.models.matmul import GRADIENT
+from myelin.trainer.optim.compact import _mix
 from myelin.trainer.reporting.records import read_metrics
 from tests.support import runs
 from tests.support.ranks import myelin, run_ranks
@@ -70,6 +72,26 @@ def test_calibration_keeps_outliers_from_being_clipped():
     assert calibrated < 0.25 < 0.5 < clipped
 
 
+def test_a_gradient_that_leaps_is_not_clipped():
+    matmul = Fp8Matmul(torch.device("cpu"))
+    usual = matmul.ranges[GRADIENT]
+    gradient = usual * torch.logspace(4, -20, 32, base=2).expand(16, -1)
+    small = matmul.cast([gradient], GRADIENT)
+    torch.testing.assert_close(small.rows.float() * small.unit, gradient, rtol=1 / 8, atol=0)
+
+
+def test_the_heads_rounding_errors_cancel_when_all_tokens_predict_alike():
+    torch.manual_seed(0)
+    logits = (2 * torch.randn(64)).expand(4096, -1)
+    targets = torch.multinomial(logits.softmax(1), 1)
+    exact = logits.softmax(1) - torch.nn.functional.one_hot(targets[:, 0], 64)
+    parts = logits, logits.logsumexp(1, keepdim=True), targets
+    small = Fp8Matmul(torch.device("cpu")).cast(parts, GRADIENT, making="softmax_gradient")
+    error = (small.rows.float() * small.unit - exact).sum(0)
+    alike = (exact.to(torch.float8_e5m2).float() - exact).sum(0)
+    assert error.norm() < 0.1 * exact.sum(0).norm() < 0.2 * alike.norm()
+
+
 def test_fp8_lets_a_model_change_a_layers_output_in_place():
     layer = torch.nn.Linear(16, 16, bias=False).bfloat16()
     train_through(Fp8Matmul(torch.device("cpu")), [layer])
@@ -95,8 +117,9 @@ def test_neuron_refuses_fp8():
 def test_random_rounding_is_unbiased():
     noise = _mix(torch.arange(2**18, dtype=torch.int32) ^ 12345)
     for value in (1.001, -1.001, 3e-7):
-        rounded = round_randomly(torch.full((2**18,), value), noise).double()
+        rounded = round_randomly(torch.full((2**18,), value), noise, torch.bfloat16).double()
         assert len(rounded.unique()) == 2
+        assert torch.equal(rounded, rounded.bfloat16().double())
         assert rounded.mean().item() == pytest.approx(value, rel=3e-5)
 
 

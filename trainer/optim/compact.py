@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...models.kernels.rounding import round_randomly
 from ...parallel.sharded import ShardedModel
 from .base import Scalars
 from .config import OptimizerConfig
@@ -45,13 +46,8 @@ def _update_in_place(
     noise = torch.arange(len(tensors[0]), dtype=torch.int32, device=seed.device) ^ seed
     for old, new in adamw(tensors, scalars, config, decay):
         noise = _mix(noise)
-        old.copy_(torch.where(scalars.skip > 0, old, round_randomly(new, noise)))
-
-
-def round_randomly(exact: Tensor, noise: Tensor) -> Tensor:
-    """bf16 is the upper half of fp32, so noise added to the lower half carries into it or not."""
-    bits = (exact.view(torch.int32) + (noise & 0xFFFF)) & ~0xFFFF
-    return bits.view(torch.float32).bfloat16()
+        rounded = round_randomly(new, noise, torch.bfloat16).bfloat16()
+        old.copy_(torch.where(scalars.skip > 0, old, rounded))
 
 
 def _mix(bits: Tensor) -> Tensor:
