@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .base import Model, Normal
 from .kernels.choice import Kernels
-from .layers import Block
+from .layers import Block, Norm
 from .loss import Head
 from .rope import RotaryTables
 from .shape import Shape
@@ -25,7 +25,7 @@ class Trunk(nn.Module):
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
         self.rotary = RotaryTables(shape.rope, shape.head_dim, seq_len)
         self.layers = nn.ModuleDict({str(i): Block(shape, kernels) for i in range(shape.depth)})
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.norm = Norm(shape.width, shape.norm_eps, kernels)
 
     def forward(self, inputs: Tensor, starts: Tensor | None = None) -> Tensor:
         return self.transform(self.embed_tokens(inputs.flatten()), inputs.shape[1], starts)

@@ -3,11 +3,14 @@
 Head counts are inferred from the weights, so a layer runs unchanged on a slice of them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
 from .kernels.choice import Kernels
+from .kernels.in_place import InPlaceNorm, InPlaceRotation
 from .linear import can_join, project
 from .moe import Moe
 from .rope import rotate
@@ -15,12 +18,23 @@ from .shape import Shape
 from .swiglu import fused_swiglu
 
 
+class Norm(nn.RMSNorm):
+    def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
+        super().__init__(width, eps)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Any:
+        if self.kernels.works_in_place(x.dtype):
+            return InPlaceNorm.apply(x, self.weight, self.eps)
+        return super().forward(x)
+
+
 class Attend(nn.Module):
     """The only place where tokens meet. Takes and returns [tokens, heads, head_dim]."""
 
     def __init__(self, kernels: Kernels, window: int | None = None) -> None:
         super().__init__()
-        self.kernel, self.window = kernels.attention, window
+        self.kernels, self.kernel, self.window = kernels, kernels.attention, window
 
     def forward(
         self,
@@ -32,7 +46,8 @@ class Attend(nn.Module):
         starts: Tensor | None,
     ) -> Tensor:
         query, key, value = (x.unflatten(0, (-1, cos.shape[0])) for x in (query, key, value))
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        turn: Any = InPlaceRotation.apply if self.kernels.works_in_place(query.dtype) else rotate
+        query, key = turn(query, cos, sin), turn(key, cos, sin)
         value = value.contiguous()  # or saving it would keep the unrotated queries and keys too
         batch, length = query.shape[:2]
         if self.window and self.window < length:
@@ -56,7 +71,7 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(shape.width, key_width, shape.qkv_bias)
         self.o_proj = nn.Linear(query_width, shape.width, shape.output_bias)
         self.q_norm, self.k_norm = (
-            nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+            Norm(shape.head_dim, shape.norm_eps, kernels) if shape.qk_norm else nn.Identity()
             for _ in range(2)
         )
         self.attend = Attend(kernels, shape.window)
@@ -74,16 +89,17 @@ class SwiGLU(nn.Module):
     tp_plan = {"gate_proj": "column", "up_proj": "column", "down_proj": "row"}
     joined = ("gate_proj", "up_proj")
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
-        self.is_fused, self.has_bias = False, shape.ffn_bias
+        self.kernels, self.is_fused, self.has_bias = kernels, False, shape.ffn_bias
         self.gate_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.up_proj = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.down_proj = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         layers = self.gate_proj, self.up_proj, self.down_proj
-        if self.is_fused and not self.has_bias and can_join(x, *layers):
+        is_fused = self.is_fused or self.kernels.works_in_place(x.dtype)
+        if is_fused and not self.has_bias and can_join(x, *layers):
             return fused_swiglu(x, *layers)
         gate, up = project(x, self.gate_proj, self.up_proj)
         return self.down_proj(silu(gate) * up)
@@ -104,7 +120,7 @@ class ReluSquared(nn.Module):
 def _feed_forward(shape: Shape, kernels: Kernels) -> nn.Module:
     if shape.experts:
         return Moe(shape, kernels)
-    return ReluSquared(shape) if shape.activation == "relu2" else SwiGLU(shape)
+    return ReluSquared(shape) if shape.activation == "relu2" else SwiGLU(shape, kernels)
 
 
 class Block(nn.Module):
@@ -112,9 +128,9 @@ class Block(nn.Module):
 
     def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.input_layernorm = Norm(shape.width, shape.norm_eps, kernels)
         self.self_attn = Attention(shape, kernels)
-        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.post_attention_layernorm = Norm(shape.width, shape.norm_eps, kernels)
         self.mlp = _feed_forward(shape, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor | None) -> Tensor:

@@ -193,14 +193,16 @@ class Footprint:
             return {"none": everything} | dict.fromkeys(("selective", "full"), whole_input)
 
         is_lean = bool(execution.compile) and self.compiler_saves_less
-        widening = 1 if is_lean else 2 * _FP32 / size  # norms save their input and output in fp32
+        in_place = not execution.compile and self.kernels.works_in_place(execution.dtype)
+        # Plain norms save their input and output in fp32.
+        widening = 1 if is_lean or in_place else 2 * _FP32 / size
         heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
         attention = seen * (2 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
         if self.is_bounded and self.compiler_saves_less and not execution.compiles_to_triton:
             attention += tokens * self.seq_len  # SDPA saves its mask
         narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
         normed = narrowing * seen * self.width
-        is_fused = execution.fuses_operands and not shape.experts
+        is_fused = (execution.fuses_operands or in_place) and not shape.experts
         per_unit = narrowing + (2 if is_lean or is_fused else 3)
         if experts := shape.experts:
             rows, copies = self.expert_rows(layout, tokens)

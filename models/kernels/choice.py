@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from .attention import AttentionKernel, reference_attention
 
 
@@ -10,3 +12,8 @@ class Kernels:
     attention: AttentionKernel = reference_attention
     logits_per_chunk: int = 2**24  # the loss never holds more logits than this
     has_grouped_matmul: bool = False  # torch's kernel for a mixture's experts
+    has_in_place: bool = False  # forms of the norms, RoPE and SwiGLU, for eager steps in fp32
+
+    def works_in_place(self, dtype: torch.dtype) -> bool:
+        """A compiler fuses the plain forms instead, and they keep bf16's sums in fp32."""
+        return self.has_in_place and dtype == torch.float32 and not torch.compiler.is_compiling()

@@ -25,7 +25,9 @@ class Cpu(Backend):
     process_group = "gloo"
     compiles_by_default = False
     default_precision = "fp32"
-    kernels = Kernels(attention=banded_attention, logits_per_chunk=2**23, has_grouped_matmul=True)
+    kernels = Kernels(
+        banded_attention, logits_per_chunk=3 * 2**22, has_grouped_matmul=True, has_in_place=True
+    )
     micro_batch_tokens = 2048
     comfortable_share = 0.45  # a heap that keeps freed memory grows to twice what is in use
     keeps_weights_resident = True
