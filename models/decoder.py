@@ -49,8 +49,9 @@ class Decoder(Model):
         self.shape, self.seq_len, self.vocab_size = shape, seq_len, shape.vocab_size
         self.description = f"{shape.family}, {shape.depth} layers of width {shape.width}"
         self.model = Trunk(shape, seq_len, kernels)
+        chunk_size = kernels.chunk_size(shape.vocab_size * shape.width)
         with torch.device("meta"):  # or a vocabulary too large to fit would fail here, unexplained
-            self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, kernels.logits_per_chunk)
+            self.lm_head = Head(shape.width, shape.vocab_size, shape.tied, chunk_size)
         self.width, self.context_heads = shape.width, shape.heads
         if shape.experts:
             self.expert_count = shape.experts.count

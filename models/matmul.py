@@ -79,6 +79,8 @@ class Matmul:
         return None
 
     def forward(self, x: Operand, weights: Sequence[Tensor]) -> Tensor:
+        if len(weights) > 1 and x.unit is None and len(x.rows) < x.rows.shape[1]:
+            return torch.cat([x.rows @ weight.t() for weight in weights], 1)  # less to copy
         return multiply(x, self.weight(weights, columns=False).transposed())
 
     def backward(

@@ -222,7 +222,8 @@ class Footprint:
         logits = seen * (self.model.vocab_size or 0) / layout.tp
         if not self.shape:
             return logits * (size + 2 * _FP32)
-        chunk = min(logits, self.kernels.logits_per_chunk * (2 if execution.fp8 else 1))
+        chunk = self.kernels.chunk_size(self.shape.vocab_size * self.width)
+        chunk = min(logits, chunk * (2 if execution.fp8 else 1))
         per_logit = 2 * size if execution.compile or execution.fuses_operands else size + 2 * _FP32
         gradient = _FP32 + (2 * size if size < _FP32 else 0) if chunk < logits else size
         return chunk * per_logit + head.trainable * gradient + 3 * seen * self.width * size

@@ -26,7 +26,11 @@ class Cpu(Backend):
     compiles_by_default = False
     default_precision = "fp32"
     kernels = Kernels(
-        banded_attention, logits_per_chunk=3 * 2**22, has_grouped_matmul=True, has_in_place=True
+        attention=banded_attention,
+        logits_per_chunk=2**23,
+        chunk_grows_with_head=True,
+        has_grouped_matmul=True,
+        has_in_place=True,
     )
     micro_batch_tokens = 2048
     comfortable_share = 0.45  # a heap that keeps freed memory grows to twice what is in use
