@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -28,3 +29,12 @@ def json_of(*command: str) -> dict[str, Any]:
     """A native library may have printed before it."""
     output = "\n" + output_of(*command)
     return json.loads(output[output.rindex("\n{") :])
+
+
+def train_myelin(steps: int, settings: list[str]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        length = [f"train.steps={steps}", f"eval.every={steps}", "log.every=0"]
+        aside = ["checkpoint.every=0", f"run.dir={folder}", f"--config-dir={HERE}"]
+        output_of(*MYELIN, "train", *settings, *length, *aside)
+        _, last = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return {"seconds": (steps - 1) / last["steps_per_s"], "eval_loss": last["eval_loss"]}

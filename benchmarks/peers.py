@@ -79,18 +79,20 @@ class Transformers(Peer):
     """The loop that people write around a transformers model: SDPA, fused AdamW, clipping."""
 
     def __init__(
-        self, config: Config, fields: dict[str, Any], device: str, liger: bool = False
+        self, config: Config, fields: dict[str, Any], device: str, helped_by: str = ""
     ) -> None:
         super().__init__(config, fields, device)
         import transformers as hf
 
-        if liger:
+        if helped_by == "liger":
             from liger_kernel.transformers import apply_liger_kernel_to_llama
 
             apply_liger_kernel_to_llama()
         with torch.device(device):
             shape = hf.AutoConfig.for_model(**fields, use_cache=False)
             self.model = hf.AutoModelForCausalLM.from_config(shape, dtype=torch.float32)
+        if helped_by == "compile":
+            self.model.compile()
         weights, settings = list(self.model.parameters()), config.optimizer
         groups = [
             {"params": [w for w in weights if w.ndim > 1], "weight_decay": settings.weight_decay},
@@ -191,7 +193,8 @@ _BF16_STATE = "--training.dtype=bfloat16"
 PEERS: dict[str, Callable[..., Peer]] = {
     "plain": PlainMlp,
     "transformers": Transformers,
-    "transformers-liger": partial(Transformers, liger=True),
+    "transformers-liger": partial(Transformers, helped_by="liger"),
+    "transformers-compiled": partial(Transformers, helped_by="compile"),
     # As its Llama 3 8B recipe ships.
     "torchtitan": _torchtitan(
         _RECOMPUTE + "selective", "--activation_checkpoint.selective_ac_option=op"

@@ -15,9 +15,11 @@ from typing import Any
 
 from figures import DEVICE, HERE, MYELIN, PEER, Failed, json_of
 
-_FP8, _COMPACT = "precision=fp8", "optimizer.compact=true"
+_FP8 = "precision=fp8"
+_ON_ONE_CARD = f"{_FP8} optimizer.compact=true train.recompute=full train.recompute_share=0.75"
 _BF16_PEERS = ["torchtitan", "transformers-liger", "torchtitan-compiled"]
-_CPU_PEERS = ["transformers", "transformers+tuned", "torchtitan", "torchtitan-compiled"]
+_CPU_PEERS = ["transformers", "transformers+tuned", "transformers-compiled+tuned"]
+_CPU_PEERS += ["torchtitan", "torchtitan-compiled+tuned"]
 # For each shape: the settings of Myelin's figures, and the peers.
 CONTESTS = {
     "cpu": {
@@ -32,7 +34,7 @@ CONTESTS = {
         "1b": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "8b-8l": (["", _FP8], [*_BF16_PEERS, "torchtitan-float8"]),
         "30b-4l": ([""], ["transformers"]),
-        "8b": ([f"{_COMPACT} {_FP8} train.recompute=selective"], ["torchtitan-compact-float8"]),
+        "8b": ([_ON_ONE_CARD], ["torchtitan-compact-float8"]),
     },
 }
 

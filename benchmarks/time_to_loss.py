@@ -9,12 +9,9 @@ held-out text. Only training is timed, without the first step, which compiles.
 """
 
 import argparse
-import json
 import sys
-import tempfile
-from pathlib import Path
 
-from figures import DEVICE, HERE, MYELIN, PEER, Failed, json_of, output_of
+from figures import DEVICE, PEER, Failed, json_of, train_myelin
 
 # The recipe, the peer, its steps and learning rates, and Myelin's settings.
 CONTESTS = {
@@ -22,15 +19,6 @@ CONTESTS = {
     "cuda": ("135m", "torchtitan-compiled", 600, [7e-4, 1.5e-3, 4e-3], ["optimizer.lr=4e-3"]),
 }
 SHARES = [0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.85, 1]  # of the peer's steps
-
-
-def train_myelin(steps: int, settings: list[str]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        length = [f"train.steps={steps}", f"eval.every={steps}", "log.every=0"]
-        aside = ["checkpoint.every=0", f"run.dir={folder}", f"--config-dir={HERE}"]
-        output_of(*MYELIN, "train", *settings, *length, *aside)
-        _, last = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return {"seconds": (steps - 1) / last["steps_per_s"], "eval_loss": last["eval_loss"]}
 
 
 def show(name: str, steps: int, run: dict[str, float]) -> dict[str, float]:
