@@ -10,6 +10,7 @@ from torch import nn
 
 from ..models.base import Model
 from ..models.decoder import Decoder
+from ..models.kernels.banded import LONGEST_KEPT
 from ..models.kernels.grouped import block_size
 from ..models.moe import Experts
 from ..parallel.layout import Layout, balance_stages
@@ -193,13 +194,16 @@ class Footprint:
             return {"none": everything} | dict.fromkeys(("selective", "full"), whole_input)
 
         is_lean = bool(execution.compile) and self.compiler_saves_less
-        in_place = not execution.compile and self.kernels.works_in_place(execution.dtype)
+        in_place = self._works_in_place(execution)
         # Plain norms save their input and output in fp32.
         widening = 1 if is_lean or in_place else 2 * _FP32 / size
         heads, kv_heads = shape.heads / tp, max(shape.kv_heads / tp, layout.cp)
         attention = seen * (2 + widening * shape.qk_norm) * (heads + kv_heads) * shape.head_dim
-        if self.is_bounded and self.compiler_saves_less and not execution.compiles_to_triton:
+        skips_blocks = execution.compiles_to_triton or in_place
+        if self.is_bounded and self.compiler_saves_less and not skips_blocks:
             attention += tokens * self.seq_len  # SDPA saves its mask
+        if in_place and self.seq_len <= LONGEST_KEPT:
+            attention += seen * heads * self.seq_len / 2  # the bands' probabilities
         narrowing = 1 / size if execution.fp8 else 1  # of what a linear layer saves of its input
         normed = narrowing * seen * self.width
         is_fused = (execution.fuses_operands or in_place) and not shape.experts
@@ -217,6 +221,9 @@ class Footprint:
             "full": block_input * size,
         }
 
+    def _works_in_place(self, execution: Execution) -> bool:
+        return not execution.compile and self.kernels.works_in_place(execution.dtype)
+
     def _loss(self, layout: Layout, execution: Execution, tokens: int, head: Weights) -> float:
         size, seen = execution.dtype.itemsize, tokens / layout.cp
         logits = seen * (self.model.vocab_size or 0) / layout.tp
@@ -225,5 +232,7 @@ class Footprint:
         chunk = self.kernels.chunk_size(self.shape.vocab_size * self.width)
         chunk = min(logits, chunk * (2 if execution.fp8 else 1))
         per_logit = 2 * size if execution.compile or execution.fuses_operands else size + 2 * _FP32
+        if self._works_in_place(execution):
+            per_logit = size
         gradient = _FP32 + (2 * size if size < _FP32 else 0) if chunk < logits else size
         return chunk * per_logit + head.trainable * gradient + 3 * seen * self.width * size

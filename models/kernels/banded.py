@@ -17,7 +17,10 @@ _ROWS = 64
 Band = tuple[slice, slice]  # some queries, and the keys that any of them sees
 
 
-def banded_attention(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Any:
+def banded_attention(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, skips: bool = True
+) -> Any:
+    """`skips` reads a long sequence's `starts`, to leave out the keys before them."""
     length = query.shape[2]
     if query.dtype != torch.float32:  # flash keeps bf16's scores in fp32
         return reference_attention(query, key, value, starts)
@@ -27,8 +30,9 @@ def banded_attention(query: Tensor, key: Tensor, value: Tensor, starts: Tensor |
         return reference_attention(query, key, value, starts)
     else:
         rows = [slice(at, at + 2 * _ROWS) for at in range(0, length, 2 * _ROWS)]
+        firsts = (int(starts[:, own].min()) if skips else 0 for own in rows)
         # Rounded down, since oneDNN builds a kernel for each size.
-        bands = [(own, slice(int(starts[:, own].min()) // _ROWS * _ROWS, own.stop)) for own in rows]
+        bands = [(r, slice(at - at % _ROWS, r.stop)) for r, at in zip(rows, firsts, strict=True)]
     grouped = query.unflatten(1, (key.shape[1], -1))  # heads that share a key share a matmul
     mixed: Any = _Bands.apply(grouped, key.contiguous(), value.contiguous(), starts, bands)
     return mixed.flatten(1, 2)

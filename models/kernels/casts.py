@@ -51,7 +51,7 @@ def reference_make_in_fp8(
     if making == "softmax_gradient":
         # Early in training all tokens have like probabilities. Were they rounded alike, the error
         # would outweigh the gradient, and AdamW would follow it into a loss spike.
-        matrix = dither(matrix, dtype)
+        matrix = dither(matrix, target=parts[2])
     small = (matrix / unit).clamp(-limit, limit).to(dtype)
     return (
         small.contiguous() if rows else small.new_empty(0, 0),

@@ -31,12 +31,12 @@ class InPlaceNorm(torch.autograd.Function):
 class InPlaceRotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.tables = cos, sin
+        ctx.cos, ctx.sin = cos, sin
         return _turn(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return _turn(grads[0], *ctx.tables, -1), None, None
+        return _turn(grads[0], ctx.cos, ctx.sin, -1), None, None
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# 2^21 over the plastic number and its square: multiples of them spread evenly (Roberts' R2).
-ROW_NOISE, COLUMN_NOISE = 1583093, 1195041
+# Of e5m2's 21 dropped bits: sixteen rows step evenly through them, columns by the golden ratio.
+ROW_NOISE, COLUMN_NOISE = 2**17, 1296111
 
 
 def round_randomly(exact: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
@@ -13,7 +13,12 @@ def round_randomly(exact: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
     return ((exact.view(torch.int32) + (noise & dropped)) & ~dropped).view(torch.float32)
 
 
-def dither(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds so that the errors cancel along each row and each column."""
-    row, column = (torch.arange(n, dtype=torch.int32, device=matrix.device) for n in matrix.shape)
-    return round_randomly(matrix, row[:, None] * ROW_NOISE + column * COLUMN_NOISE, dtype)
+def dither(gradient: Tensor, target: Tensor) -> Tensor:
+    """Rounds a softmax's gradient to e5m2's precision, so that the errors cancel.
+
+    Every layout rounds alike: each cuts tokens at multiples of 16, and columns count from the
+    row's `target`.
+    """
+    row, column = (torch.arange(n, dtype=torch.int32, device=target.device) for n in gradient.shape)
+    noise = row[:, None] * ROW_NOISE + (column - target.int()) * COLUMN_NOISE + ROW_NOISE // 2
+    return round_randomly(gradient, noise, torch.float8_e5m2)

@@ -110,7 +110,8 @@ def _in_fp8(
     even, more_even = _make(first, second, third, 2 * pair, column, count, span, making)
     odd, more_odd = _make(first, second, third, 2 * pair + 1, column, count, span, making)
     if making == "softmax_gradient":
-        even, odd = _dither(even, 2 * pair, column), _dither(odd, 2 * pair + 1, column)
+        even = _dither(even, third, 2 * pair, column, count)
+        odd = _dither(odd, third, 2 * pair + 1, column, count)
     # Halved like this, a multiple of 16 is known to be one of 8, and stores can be wide.
     inside, scale = (pair < count // 16 * 8) & (column < span), 1 / tl.load(unit)
     most = _store(even, odd, scale, small, transposed, pair, column, inside, height, width, limit)
@@ -161,10 +162,14 @@ def _make(
 
 
 @triton.jit
-def _dither(tile: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """To e5m2's precision, as `rounding.dither` does. A GPU's NaN would carry over into zero."""
+def _dither(
+    tile: tl.tensor, targets: tl.tensor, row: tl.tensor, column: tl.tensor, count: int
+) -> tl.tensor:
+    """As `rounding.dither` does. A GPU's NaN is kept aside, or it would carry over into zero."""
     dropped: tl.constexpr = 2**21 - 1  # pyright: ignore
-    noise = (row.to(tl.int32) * _ROW_NOISE + column * _COLUMN_NOISE) & dropped
+    target = tl.load(targets + row, row < count, -1).to(tl.int32)
+    of_row = row.to(tl.int32) * _ROW_NOISE + _ROW_NOISE // 2 - target * _COLUMN_NOISE
+    noise = (of_row + column * _COLUMN_NOISE) & dropped
     bits = (tile.to(tl.int32, bitcast=True) + noise) & (-1 - dropped)
     return tl.where(tile == tile, bits.to(tl.float32, bitcast=True), tile)
 

@@ -1,13 +1,17 @@
 """Every family against transformers: after import, in its gradients, and after export."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from myelin.models import build
 from myelin.models.decoder import Decoder
 from myelin.models.formats.pretrained import to_disk
 from myelin.models.rope import RotaryTables
 from myelin.models.shape import read_shape
+from myelin.trainer.backends.cpu import Cpu
 from tests.support.published import (
     GENERAL,
     LENGTH,
@@ -30,10 +34,16 @@ def gradients_on_disk(theirs):
     return revert_weight_conversion(theirs, {n: p.grad for n, p in theirs.named_parameters()})
 
 
-@pytest.mark.parametrize("name", NATIVE | GENERAL)
-def test_import_matches_transformers(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*product(NATIVE | GENERAL, ["plain"]), *product(NATIVE, ["cpu"])],
+)
+def test_import_matches_transformers(name, kernels, tmp_path, monkeypatch):
+    if kernels == "cpu":
+        monkeypatch.setattr(build, "Kernels", lambda: Cpu.kernels)
     theirs, ours, ids = publish(name, tmp_path), load(tmp_path).requires_grad_(), tokens()
     assert isinstance(ours, Decoder) == (name in NATIVE)
+    assert kernels == "plain" or ours.model.norm.kernels.has_in_place
     expected = theirs(ids).logits
     assert expected.abs().max() > 2
     assert (logits_of(ours, ids) - expected).abs().max() < 1e-4

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from myelin.models.fp8 import Fp8Matmul
-from myelin.models.kernels.rounding import round_randomly
+from myelin.models.kernels.rounding import dither, round_randomly
 from myelin.models.linear import train_through
 from myelin.models.matmul import GRADIENT
 from myelin.trainer.optim.compact import _mix
@@ -48,6 +48,9 @@ def test_fp8_gradients_are_near_fp32s_on_every_layout():
         errors = [relative_error(gradients[name], exact[name]) for name in exact]
         assert 0.02 < np.median(errors) < max(errors) < 0.25  # e5m2 keeps three bits
         assert_close(ranges, alone[0][1], 0.2)
+    # Other micro-batches round alike. TP's sums and a lone rank's casts differ before rounding.
+    for (own, _), (other, _) in (alone, (split[0], split[2])):
+        assert np.median([relative_error(own[name], other[name]) for name in exact]) < 0.01
     assert alone[0][1]["fp8_ranges.0"][0] < 64  # it moved from where it began
 
 
@@ -89,7 +92,14 @@ def test_the_heads_rounding_errors_cancel_when_all_tokens_predict_alike():
     small = Fp8Matmul(torch.device("cpu")).cast(parts, GRADIENT, making="softmax_gradient")
     error = (small.rows.float() * small.unit - exact).sum(0)
     alike = (exact.to(torch.float8_e5m2).float() - exact).sum(0)
-    assert error.norm() < 0.1 * exact.sum(0).norm() < 0.2 * alike.norm()
+    assert alike.norm() > exact.sum(0).norm()
+    assert error.norm() < alike.norm() / 16  # the dither's levels
+
+
+def test_a_share_of_the_tokens_and_vocabulary_is_dithered_as_the_whole_is():
+    gradient, targets = torch.rand(64, 100), torch.randint(100, (64, 1))
+    share = dither(gradient[48:, 37:], targets[48:] - 37)
+    assert torch.equal(share, dither(gradient, targets)[48:, 37:])
 
 
 def test_fp8_lets_a_model_change_a_layers_output_in_place():

@@ -27,8 +27,8 @@ class Cpu(Backend):
     default_precision = "fp32"
     kernels = Kernels(
         attention=banded_attention,
-        logits_per_chunk=2**23,
-        chunk_grows_with_head=True,
+        logits_per_chunk=2**26,
+        chunk_follows_head=True,
         has_grouped_matmul=True,
         has_in_place=True,
     )

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...common.units import GIB
 from ...models.kernels.attention import reference_attention
-from ...models.kernels.banded import LONGEST_KEPT, banded_attention
+from ...models.kernels.banded import banded_attention
 from ..config import Config
 from ..world import World
 from .base import Backend
@@ -54,8 +55,8 @@ def find_target(config: Config) -> Target:
     device, instance = expected_device(config.device, name)
     world = first_rank(config.cluster, instance, devices=1)
     if not instance:
-        cpu = Cpu()
-        cpu.kernels = replace(cpu.kernels, attention=_like_a_cpu)
+        cpu, attention = Cpu(), partial(banded_attention, skips=False)  # a trace has no values
+        cpu.kernels = replace(cpu.kernels, attention=attention)
         return Target(None, world, cpu)
     is_trainium = device == "neuron"
     backend = Neuron(instance.chip.name) if is_trainium else _AbsentGpu(instance.chip)
@@ -79,12 +80,6 @@ class _AbsentGpu(Cuda):
 def _without_scores(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
     """A device's own kernel cannot be traced here. The CPU's flash kernel holds as much."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, True)[0]
-
-
-def _like_a_cpu(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:
-    """A trace has no values to cut a long sequence's bands by."""
-    reads_starts = query.shape[2] > LONGEST_KEPT and Cpu.kernels.works_in_place(query.dtype)
-    return (_without_scores if reads_starts else banded_attention)(query, key, value, starts)
 
 
 def _like_trainium(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None) -> Tensor:

@@ -21,6 +21,7 @@ WIDER = [
     *("model.config.vocab_size=2048", "data.seq_len=128", "train.global_batch=12"),
     "train.micro_batch=2",
 ]
+LONG_WINDOW = "data.seq_len=1024 model.config.model_type=mistral model.config.sliding_window=1000"
 EAGER = ["data=synthetic", "compile=false", "model.config.num_hidden_layers=8"]
 
 
@@ -51,6 +52,7 @@ def planned_and_measured(overrides, ranks):
     [
         (1, "train.recompute=none"),
         (1, "train.recompute=full optimizer=muon"),
+        (1, f"{LONG_WINDOW} train.global_batch=1 train.recompute=full"),
         pytest.param(1, "precision=bf16 train.recompute=selective", marks=pytest.mark.slow),
         (2, "train.recompute=selective parallel.reshard=true"),
         pytest.param(2, "parallel.tp=2", marks=pytest.mark.slow),
@@ -79,10 +81,12 @@ def quick_and_traced(overrides, masked=False):
     return setup.memory, traces[-1].peak, {axis: row[0] for axis, row in quick.items()}, sent
 
 
+ON_A_CPU = "device=cpu train.global_batch=2"
 QUICK = [
     "recipe=llama8b parallel.tp=4 train.recompute=selective parallel.reshard=true",
     "recipe=llama8b parallel.tp=4 parallel.replicate=2 cluster.nodes=2 parallel.reshard=false",
     "recipe=llama8b_long parallel.tp=4 train.recompute=full parallel.reshard=true",
+    f"recipe=smollm135m {ON_A_CPU} data.seq_len=2048 data.isolate_documents=true",
 ]
 SLOW = [
     "recipe=llama8b parallel.tp=4 parallel.pp=2 cluster.nodes=2 parallel.reshard=true",
@@ -93,6 +97,8 @@ SLOW = [
     "recipe=llama8b device=cuda cluster.ranks_per_node=1 optimizer.compact=true",
     "recipe=llama8b device=cuda data.isolate_documents=true",
     "recipe=llama1b optimizer=muon model.config.num_hidden_layers=16",
+    f"recipe=llama1b {ON_A_CPU} data.seq_len=2048 model.lora.rank=8",
+    f"recipe=smollm135m {ON_A_CPU} data.seq_len=512 model.config.vocab_size=512",
 ]
 
 
