@@ -93,7 +93,7 @@ def test_the_heads_rounding_errors_cancel_when_all_tokens_predict_alike():
     error = (small.rows.float() * small.unit - exact).sum(0)
     alike = (exact.to(torch.float8_e5m2).float() - exact).sum(0)
     assert alike.norm() > exact.sum(0).norm()
-    assert error.norm() < alike.norm() / 16  # the dither's levels
+    assert error.norm() < alike.norm() / 16  # on this seed; others give a 6th to a 40th
 
 
 def test_a_share_of_the_tokens_and_vocabulary_is_dithered_as_the_whole_is():
